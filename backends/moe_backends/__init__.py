@@ -1,0 +1,8 @@
+"""The kernels of a Mixture-of-Experts layer, behind one small interface."""
+
+from moe_backends.activations import ACTIVATIONS
+from moe_backends.interface import Backend
+from moe_backends.records import MLPParameters, Plan
+from moe_backends.registry import register, registered, select
+
+__all__ = ["ACTIVATIONS", "Backend", "MLPParameters", "Plan", "register", "registered", "select"]

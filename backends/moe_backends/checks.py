@@ -1,0 +1,119 @@
+"""Checks of an operator's arguments. A kernel may trust what has passed them."""
+
+import torch
+from torch import Tensor
+
+from moe_backends.activations import ACTIVATIONS
+from moe_backends.records import MLPParameters, Plan, sum_dtype
+
+
+def check_tensor(
+    name: str,
+    tensor: Tensor | None,
+    shape: tuple[int | None, ...],
+    like: Tensor,
+    dtype: torch.dtype | None = None,
+) -> None:
+    """`tensor` has `shape` (None is any size), and the device and by default dtype of `like`."""
+    if tensor is None:
+        return
+    if tensor.ndim != len(shape) or any(
+        size is not None and size != actual
+        for size, actual in zip(shape, tensor.shape, strict=True)
+    ):
+        wanted = ", ".join("any" if size is None else str(size) for size in shape)
+        raise ValueError(f"{name} has shape {list(tensor.shape)}; it must be [{wanted}]")
+    if tensor.dtype != (dtype or like.dtype):
+        raise TypeError(f"{name} has dtype {tensor.dtype}; it must be {dtype or like.dtype}")
+    if tensor.device != like.device:
+        raise ValueError(f"{name} is on {tensor.device}; it must be on {like.device}")
+
+
+def check_range(name: str, values: Tensor, low: int, high: int) -> None:
+    """Every value is in [low, high). Off the CPU it is an assertion, so as not to wait."""
+    if values.numel() == 0:
+        return
+    least, most = values.aminmax()
+    if values.device.type != "cpu":
+        torch._assert_async((least >= low) & (most < high), f"{name} is out of range")
+    elif (worst := int(least)) < low or (worst := int(most)) >= high:
+        raise ValueError(f"{name} holds {worst}; its values must be from {low} to {high - 1}")
+
+
+def check_top_k(scores: Tensor, k: int) -> None:
+    check_tensor("scores", scores, (None, None), scores)
+    if not 0 <= k <= scores.shape[1]:
+        raise ValueError(f"k is {k}; it must be from 0 to {scores.shape[1]}")
+
+
+def check_ids(ids: Tensor, groups: int) -> None:
+    check_tensor("ids", ids, (None, None), ids, torch.int64)
+    if groups < 1 or ids.shape[1] < 1:
+        raise ValueError(f"groups is {groups} and ids {list(ids.shape)}; both need a width of 1+")
+    check_range("ids", ids, -1, groups)
+
+
+def check_offsets(offsets: Tensor, groups: int | None, rows: int, like: Tensor) -> None:
+    check_tensor("offsets", offsets, (None if groups is None else groups + 1,), like, torch.int64)
+    if offsets.shape[0] < 2:
+        raise ValueError(f"offsets has {offsets.shape[0]} values; it must have 2 or more")
+    check_range("offsets", offsets, 0, rows + 1)
+    check_range("offsets[0]", offsets[:1], 0, 1)
+    check_range("offsets.diff()", offsets.diff(), 0, rows + 1)
+
+
+def check_plan(plan: Plan, groups: int | None, like: Tensor) -> None:
+    if plan.tokens < 0 or plan.top_k < 1:
+        raise ValueError(f"plan has {plan.tokens} tokens and top_k {plan.top_k}; make it with sort")
+    check_tensor("plan.order", plan.order, (None,), like, torch.int64)
+    check_range("plan.order", plan.order, 0, plan.tokens * plan.top_k)
+    check_offsets(plan.offsets, groups, plan.order.shape[0], like)
+
+
+def check_combine(rows: Tensor, plan: Plan, weights: Tensor | None) -> None:
+    check_plan(plan, None, rows)
+    check_tensor("rows", rows, (plan.order.shape[0], None), rows)
+    check_tensor("weights", weights, (plan.tokens, plan.top_k), rows, sum_dtype(rows.dtype))
+
+
+def check_grouped_mm(a: Tensor, w: Tensor, offsets: Tensor, bias: Tensor | None) -> None:
+    check_tensor("a", a, (None, None), a)
+    check_tensor("w", w, (None, None, a.shape[1]), a)
+    check_tensor("bias", bias, tuple(w.shape[:2]), a)
+    check_offsets(offsets, w.shape[0], a.shape[0], a)
+
+
+def check_grouped_weight_grad(a: Tensor, dy: Tensor, offsets: Tensor) -> None:
+    check_tensor("a", a, (None, None), a)
+    check_tensor("dy", dy, (a.shape[0], None), a)
+    check_offsets(offsets, None, a.shape[0], a)
+
+
+def check_glu(pre: Tensor, scales: Tensor | None, block: int) -> None:
+    check_tensor("pre", pre, (None, None), pre)
+    check_tensor("scales", scales, (pre.shape[0],), pre)
+    if block < 1 or pre.shape[1] % (2 * block):
+        raise ValueError(f"pre has width {pre.shape[1]}; it must be a multiple of 2 × {block}")
+
+
+def check_expert_mlp(
+    x: Tensor, weights: Tensor, plan: Plan, parameters: MLPParameters, activation: str
+) -> None:
+    if activation not in ACTIVATIONS:
+        raise ValueError(f"activation is {activation!r}; it must be one of {list(ACTIVATIONS)}")
+    check_tensor("x", x, (plan.tokens, None), x)
+    check_tensor("weights", weights, (plan.tokens, plan.top_k), x, sum_dtype(x.dtype))
+    check_tensor("w_out", parameters.w_out, (None, None, None), x)
+    experts, output_dim, hidden_dim = parameters.w_out.shape
+    pre_dim = hidden_dim * (2 if ACTIVATIONS[activation].gated else 1)
+    check_tensor("w_in", parameters.w_in, (experts, pre_dim, x.shape[1]), x)
+    check_tensor("bias_in", parameters.bias_in, (experts, pre_dim), x)
+    check_tensor("bias_out", parameters.bias_out, (experts, output_dim), x)
+    check_plan(plan, experts, x)
+
+
+def check_expert_mlp_backward(
+    dy: Tensor, saved: Tensor, x: Tensor, plan: Plan, parameters: MLPParameters
+) -> None:
+    check_tensor("dy", dy, (plan.tokens, parameters.w_out.shape[1]), x)
+    check_tensor("saved", saved, (plan.order.shape[0], parameters.w_in.shape[1]), x)

@@ -1,0 +1,175 @@
+"""The operators on the C++ kernels: check, make contiguous, allocate, call."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moe_backends import checks
+from moe_backends.activations import ACTIVATIONS
+from moe_backends.cpu import library
+from moe_backends.interface import Backend
+from moe_backends.records import MLPParameters, Plan, dense
+
+_MAX_SELECTION_PASSES = 32  # The kernel makes a pass for each choice; a sort is faster past this.
+
+
+class CpuBackend(Backend):
+    """fp32 and bf16 on one instruction set, by default the widest that runs here."""
+
+    device_type = "cpu"
+
+    def __init__(self, variant: str | None = None) -> None:
+        self.name = f"cpu-{variant}" if variant else "cpu"
+        self._allowed = (variant,) if variant else library.VARIANTS[::-1]
+
+    @functools.cached_property
+    def variant(self) -> str:
+        return next((v for v in self._allowed if not library.why_unusable(v)), self._allowed[-1])
+
+    def unavailable_reason(self, device: torch.device) -> str | None:
+        return super().unavailable_reason(device) or library.why_unusable(self.variant)
+
+    def describe(self) -> str:
+        return f"C++ kernels, {self.variant}"
+
+    def top_k(self, scores: Tensor, k: int) -> Tensor:
+        if not _has_kernel(scores) or k > _MAX_SELECTION_PASSES or scores.numel() >= 2**31:
+            return super().top_k(scores, k)
+        checks.check_top_k(scores, k)
+        ids = scores.new_empty(scores.shape[0], k, dtype=torch.int64)
+        threads = torch.get_num_threads()
+        self._call("moe_top_k", threads, scores.float().contiguous(), *scores.shape, k, ids)
+        return ids
+
+    def sort(self, ids: Tensor, groups: int, rows: int) -> Plan:
+        if not ids.is_cpu:
+            return super().sort(ids, groups, rows)
+        checks.check_ids(ids, groups)
+        order, offsets = ids.new_empty(ids.numel()), ids.new_empty(groups + 1)
+        self._call("moe_sort", ids.contiguous(), ids.numel(), groups, order, offsets)
+        return self._trimmed(Plan(order, offsets, *ids.shape), rows)
+
+    def combine(self, rows: Tensor, plan: Plan, weights: Tensor | None = None) -> Tensor:
+        if not _has_kernel(rows):
+            return super().combine(rows, plan, weights)
+        checks.check_combine(rows, plan, weights)
+        y = rows.new_empty(plan.tokens, rows.shape[1])
+        inputs = _contiguous(rows, plan.row_of_assignment(), weights)
+        self._call("moe_combine", *_setting(rows), *inputs, plan.tokens, plan.top_k, y.shape[1], y)
+        return y
+
+    def grouped_mm(
+        self, a: Tensor, w: Tensor, offsets: Tensor, bias: Tensor | None = None
+    ) -> Tensor:
+        if not _has_kernel(a):
+            return super().grouped_mm(a, w, offsets, bias)
+        checks.check_grouped_mm(a, w, offsets, bias)
+        (a, offsets, bias), w = _contiguous(a, offsets, bias), dense(w)
+        y = a.new_empty(a.shape[0], w.shape[1])
+        y[int(offsets[-1]) :] = 0
+        self._call("moe_grouped_mm", *_setting(a), offsets, w.shape[0], a, _stack(w), bias, y)
+        return y
+
+    def grouped_weight_grad(self, a: Tensor, dy: Tensor, offsets: Tensor) -> Tensor:
+        if not _has_kernel(a):
+            return super().grouped_weight_grad(a, dy, offsets)
+        checks.check_grouped_weight_grad(a, dy, offsets)
+        a, dy, offsets = _contiguous(a, dy, offsets)
+        grad = a.new_empty(offsets.shape[0] - 1, dy.shape[1], a.shape[1])
+        self._call("moe_grouped_weight_grad", *_setting(a), offsets, len(grad), a, dy, _stack(grad))
+        return grad
+
+    def expert_mlp(
+        self,
+        x: Tensor,
+        weights: Tensor,
+        plan: Plan,
+        parameters: MLPParameters,
+        activation: str,
+        save: bool = True,
+    ) -> tuple[Tensor, Tensor]:
+        if not _has_kernel(x):
+            return super().expert_mlp(x, weights, plan, parameters, activation, save)
+        mlp = _Mlp(x, weights, plan, parameters, activation)
+        y = weights.new_zeros(plan.tokens, parameters.w_out.shape[1])
+        saved = x.new_empty(plan.order.shape[0] if save else 0, parameters.w_in.shape[1])
+        self._call("moe_expert_mlp", *_setting(x), mlp.argument, y, saved if save else None)
+        return y.to(x.dtype), saved
+
+    def expert_mlp_backward(
+        self,
+        dy: Tensor,
+        saved: Tensor,
+        x: Tensor,
+        weights: Tensor,
+        plan: Plan,
+        parameters: MLPParameters,
+        activation: str,
+        wanted: Sequence[bool],
+    ) -> list[Tensor | None]:
+        if not _has_kernel(x):
+            return super().expert_mlp_backward(
+                dy, saved, x, weights, plan, parameters, activation, wanted
+            )
+        mlp = _Mlp(x, weights, plan, parameters, activation)
+        checks.check_expert_mlp_backward(dy, saved, x, plan, parameters)
+        dx = weights.new_zeros(x.shape) if wanted[0] else None
+        dweights = weights.new_zeros(plan.order.shape) if wanted[1] else None
+        dparameters = [
+            torch.empty_like(parameter) if want and parameter is not None else None
+            for parameter, want in zip(mlp.parameters, wanted[2:], strict=True)
+        ]
+        arguments = (mlp.argument, *_contiguous(dy, saved), dx, dweights, *dparameters)
+        self._call("moe_expert_mlp_backward", *_setting(x), *arguments)
+        if dweights is not None:
+            dweights = weights.new_zeros(weights.shape).put_(plan.order, dweights)
+        return [None if dx is None else dx.to(x.dtype), dweights, *dparameters]
+
+    def _call(self, function: str, *arguments: Any) -> None:
+        if getattr(library.load(self.variant), function)(*map(_address, arguments)):
+            raise MemoryError(f"{function} could not allocate its scratch memory")
+
+
+class _Mlp:
+    """The checked arguments of the expert MLP. It keeps alive what `argument` points to."""
+
+    def __init__(
+        self, x: Tensor, weights: Tensor, plan: Plan, parameters: MLPParameters, activation: str
+    ) -> None:
+        checks.check_expert_mlp(x, weights, plan, parameters, activation)
+        w_in, w_out = dense(parameters.w_in), dense(parameters.w_out)
+        biases = _contiguous(parameters.bias_in, parameters.bias_out)
+        self.parameters = MLPParameters(w_in, w_out, *biases)
+        self._inputs = _contiguous(plan.offsets, plan.token_of_row(), weights.take(plan.order), x)
+        self.argument = library.MlpArgument(
+            plan.tokens,
+            w_in.shape[0],
+            list(ACTIVATIONS).index(activation),
+            *map(_address, [*self._inputs, *biases]),
+            _stack(w_in),
+            _stack(w_out),
+        )
+
+
+def _has_kernel(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.dtype in (torch.float32, torch.bfloat16)
+
+
+def _setting(tensor: Tensor) -> tuple[int, bool]:
+    """The first two arguments of a typed kernel: the thread count, and whether it is bf16."""
+    return torch.get_num_threads(), tensor.dtype == torch.bfloat16
+
+
+def _address(argument: Any) -> Any:
+    return argument.data_ptr() if isinstance(argument, Tensor) else argument
+
+
+def _contiguous(*tensors: Tensor | None) -> list[Any]:
+    return [None if tensor is None else tensor.contiguous() for tensor in tensors]
+
+
+def _stack(w: Tensor) -> library.StackArgument:
+    return library.StackArgument(w.data_ptr(), w.shape[1], w.shape[2], not w.is_contiguous())

@@ -1,0 +1,140 @@
+// The C ABI. library.py mirrors these declarations, and backend.py checks every size, stride and
+// index before it calls. Each function returns 0, or 1 if scratch memory could not be allocated.
+
+#include "expert_mlp.h"
+#include "routing.h"
+
+#define MOE_EXPORT extern "C" __attribute__((visibility("default")))
+
+using namespace moe;
+
+// A matrix for each group: [groups, lines, depth], or stored as [groups, depth, lines].
+struct StackArgument {
+  void* data;
+  Index lines, depth, transposed;
+
+  template <class T>
+  Stack<T> as() const {
+    return {static_cast<T*>(data), lines, depth, transposed != 0};
+  }
+};
+
+struct MlpArgument {
+  Index tokens, experts, activation;
+  const Index *offsets, *token_of_row;
+  const float* weight_of_row;
+  const void *x, *bias_in, *bias_out;
+  StackArgument w_in, w_out;
+
+  template <class T>
+  ExpertMlp<T> as() const {
+    return {tokens,
+            {offsets, 0, experts},
+            token_of_row,
+            weight_of_row,
+            {static_cast<const T*>(x), w_in.depth},
+            w_in.as<const T>(),
+            w_out.as<const T>(),
+            static_cast<const T*>(bias_in),
+            static_cast<const T*>(bias_out),
+            static_cast<Activation>(activation)};
+  }
+};
+
+namespace {
+
+template <class Work>
+int guarded(Work work) {
+  try {
+    work();
+    return 0;
+  } catch (const std::bad_alloc&) {
+    return 1;
+  }
+}
+
+// Calls work(T{}) for the element type.
+template <class Work>
+int typed(Index bfloat16, Work work) {
+  return guarded([&] { bfloat16 ? work(BFloat16{}) : work(float{}); });
+}
+
+}  // namespace
+
+// How many of portable, avx2, avx512 and avx512_bf16, in that order, this processor runs.
+MOE_EXPORT int moe_usable_variants() {
+#ifdef __x86_64__
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 1;
+  if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") ||
+      !__builtin_cpu_supports("avx512vl"))
+    return 2;
+  return __builtin_cpu_supports("avx512bf16") ? 4 : 3;
+#else
+  return 1;
+#endif
+}
+
+MOE_EXPORT int moe_top_k(Index threads, const float* scores, Index tokens, Index experts, Index k,
+                         Index* ids) {
+  return guarded([&] { top_k(threads, {scores, experts}, tokens, experts, k, ids); });
+}
+
+MOE_EXPORT int moe_sort(const Index* ids, Index assignments, Index groups, Index* order,
+                        Index* offsets) {
+  return guarded([&] { sort(ids, assignments, groups, order, offsets); });
+}
+
+MOE_EXPORT int moe_combine(Index threads, Index bfloat16, const void* rows, const Index* row_of,
+                           const float* weights, Index tokens, Index k, Index columns, void* y) {
+  return typed(bfloat16, [&](auto element) {
+    using T = decltype(element);
+    combine<T>(threads, {static_cast<const T*>(rows), columns}, row_of, weights, tokens, k, columns,
+               static_cast<T*>(y));
+  });
+}
+
+MOE_EXPORT int moe_grouped_mm(Index threads, Index bfloat16, const Index* offsets, Index groups,
+                              const void* input, const StackArgument* weights, const void* bias,
+                              void* output) {
+  return typed(bfloat16, [&](auto element) {
+    using T = decltype(element);
+    Team team(threads);
+    grouped_product<T, T>(team, {offsets, 0, groups},
+                          {static_cast<const T*>(input), weights->depth}, weights->as<const T>(),
+                          {{static_cast<T*>(output), weights->lines}, static_cast<const T*>(bias)});
+  });
+}
+
+MOE_EXPORT int moe_grouped_weight_grad(Index threads, Index bfloat16, const Index* offsets,
+                                       Index groups, const void* input, const void* output_grad,
+                                       const StackArgument* gradient) {
+  return typed(bfloat16, [&](auto element) {
+    using T = decltype(element);
+    Team team(threads);
+    grouped_weight_grad<T>(
+        team, {offsets, 0, groups}, {static_cast<const T*>(input), gradient->depth},
+        {static_cast<const T*>(output_grad), gradient->lines}, gradient->as<T>());
+  });
+}
+
+MOE_EXPORT int moe_expert_mlp(Index threads, Index bfloat16, const MlpArgument* mlp, float* y,
+                              void* saved) {
+  return typed(bfloat16, [&](auto element) {
+    using T = decltype(element);
+    expert_mlp_forward(mlp->as<T>(), threads, y, static_cast<T*>(saved));
+  });
+}
+
+MOE_EXPORT int moe_expert_mlp_backward(Index threads, Index bfloat16, const MlpArgument* mlp,
+                                       const void* y_grad, const void* saved, float* x_grad,
+                                       float* weight_grad, void* w_in_grad, void* w_out_grad,
+                                       void* bias_in_grad, void* bias_out_grad) {
+  return typed(bfloat16, [&](auto element) {
+    using T = decltype(element);
+    expert_mlp_backward<T>(
+        mlp->as<T>(), threads, {static_cast<const T*>(y_grad), mlp->w_out.lines},
+        static_cast<const T*>(saved),
+        {x_grad, weight_grad, static_cast<T*>(w_in_grad), static_cast<T*>(w_out_grad),
+         static_cast<T*>(bias_in_grad), static_cast<T*>(bias_out_grad)});
+  });
+}

@@ -1,0 +1,167 @@
+// The fused expert MLP:  y[token] += weight · (w_out · activation(w_in · x[token] + b_in) + b_out).
+//
+// It works through the experts in waves whose hidden rows stay in the cache. Forward saves only
+// `pre`, the first product. Backward gathers x again and recomputes the activation.
+#pragma once
+
+#include "activations.h"
+#include "grouped.h"
+
+namespace moe {
+
+constexpr Index kWaveBytesPerThread = 384 * 1024;
+
+template <class T>
+struct ExpertMlp {
+  Index tokens;
+  Groups experts;
+  const Index* token_of_row;
+  const float* weight_of_row;
+  Rows<const T> x;
+  Stack<const T> w_in, w_out;
+  const T *bias_in, *bias_out;
+  Activation activation;
+
+  Index hidden_dim() const { return w_out.depth; }
+
+  // The rows that a wave's tokens have in a [tokens, width] matrix.
+  template <class U>
+  Rows<U> by_token(Rows<U> matrix, Groups wave) const {
+    return {matrix.data, matrix.stride, token_of_row + wave.first_row()};
+  }
+};
+
+// Null for a gradient that is not wanted. `x` starts as zeros.
+template <class T>
+struct ExpertMlpGrads {
+  float *x, *weight_of_row;
+  T *w_in, *w_out, *bias_in, *bias_out;
+};
+
+// Runs of whole experts, so that a weight gradient is summed, and rounded, once.
+struct Waves {
+  std::vector<Groups> all;
+  Index most_rows = 0;
+
+  template <class T>
+  Waves(const ExpertMlp<T>& mlp, Index threads) {
+    const Index row_bytes = (mlp.w_in.lines + mlp.hidden_dim()) * sizeof(T);
+    for (Groups wave{mlp.experts.offsets, 0, 0}; wave.last < mlp.experts.last;) {
+      wave.first = wave.last++;
+      while (wave.last < mlp.experts.last &&
+             wave.rows_of(wave.last).end * row_bytes <= threads * kWaveBytesPerThread)
+        ++wave.last;
+      all.push_back(wave);
+      most_rows = std::max(most_rows, wave.rows());
+    }
+  }
+};
+
+// Adds to y, [tokens, output_dim]. `saved` is [rows, w_in.lines], or null in inference.
+template <class T>
+void expert_mlp_forward(const ExpertMlp<T>& mlp, Index threads, float* y, T* saved) {
+  Team team(threads);
+  const Waves waves(mlp, threads);
+  const Index hidden_dim = mlp.hidden_dim();
+  const ScratchRows<T> unsaved(saved ? 0 : waves.most_rows, mlp.w_in.lines);
+  const ScratchRows<T> hidden_scratch(waves.most_rows, hidden_dim);
+  const Rows<T> hidden = hidden_scratch.rows();
+
+  for (const Groups wave : waves.all) {
+    const float* weights = mlp.weight_of_row + wave.first_row();
+    const Rows<T> pre =
+        saved ? Rows<T>{saved, mlp.w_in.lines}.from(wave.first_row()) : unsaved.rows();
+
+    grouped_product<T, T>(team, wave, mlp.by_token(mlp.x, wave), mlp.w_in, {pre, mlp.bias_in});
+    for_each_row(threads, wave.rows(), [&](Index row) {
+      const T* in = pre[row];
+      T* out = hidden[row];
+      for_each_vector(hidden_dim, [=, activation = mlp.activation, weight = weights[row]](
+                                      Index column, Index count) {
+        store(out + column, weight * activate(activation, in + column, hidden_dim, count).value,
+              count);
+      });
+    });
+    const Rows<float> outputs = mlp.by_token(Rows<float>{y, mlp.w_out.lines}, wave);
+    scattered_product<T>(team, wave, hidden, mlp.w_out, {outputs, mlp.bias_out, weights},
+                         mlp.tokens);
+  }
+}
+
+// One row of backward between the products. From `pre` and the unweighted `hidden_grad` it writes
+// the weighted hidden row and the gradient of `pre`, and returns the routing weight's gradient.
+template <class T>
+float backward_through_activation(Activation activation, Index hidden_dim, float weight,
+                                  const T* pre, const float* hidden_grad, T* hidden, T* pre_grad) {
+  Vec weight_grad{};
+  for_each_vector(hidden_dim, [&](Index column, Index count) {
+    const Activated activated = activate(activation, pre + column, hidden_dim, count);
+    const Vec grad = load(hidden_grad + column, count);
+    weight_grad += grad * activated.value;
+    store(hidden + column, weight * activated.value, count);
+    store(pre_grad + column, weight * grad * activated.by_gate, count);
+    if (is_gated(activation))
+      store(pre_grad + hidden_dim + column, weight * grad * activated.by_linear, count);
+  });
+  return sum_lanes(weight_grad);
+}
+
+template <class T>
+float dot(const T* a, const T* b, Index size) {
+  Vec sum{};
+  for_each_vector(size,
+                  [&](Index i, Index count) { sum += load(a + i, count) * load(b + i, count); });
+  return sum_lanes(sum);
+}
+
+// A gradient is stored as its weights are.
+template <class T>
+Stack<T> shaped_like(Stack<const T> weights, T* gradient) {
+  return {gradient, weights.lines, weights.depth, weights.transposed};
+}
+
+template <class T>
+void expert_mlp_backward(const ExpertMlp<T>& mlp, Index threads, Rows<const T> y_grad,
+                         const T* saved, ExpertMlpGrads<T> grads) {
+  Team team(threads);
+  const Waves waves(mlp, threads);
+  const Index hidden_dim = mlp.hidden_dim(), pre_dim = mlp.w_in.lines, output_dim = mlp.w_out.lines;
+  const ScratchRows<float> hidden_grad_scratch(waves.most_rows, hidden_dim);
+  const ScratchRows<T> hidden_scratch(waves.most_rows, hidden_dim);
+  const ScratchRows<T> pre_grad_scratch(waves.most_rows, pre_dim);
+  const Rows<float> hidden_grad = hidden_grad_scratch.rows();
+  const Rows<T> hidden = hidden_scratch.rows(), pre_grad = pre_grad_scratch.rows();
+
+  for (const Groups wave : waves.all) {
+    const float* weights = mlp.weight_of_row + wave.first_row();
+    const Rows<const T> pre = Rows<const T>{saved, pre_dim}.from(wave.first_row());
+    const Rows<const T> output_grad = mlp.by_token(y_grad, wave);
+
+    grouped_product<float, T>(team, wave, output_grad, mlp.w_out.transpose(), {hidden_grad});
+    for_each_row(threads, wave.rows(), [&](Index row) {
+      float weight_grad =
+          backward_through_activation(mlp.activation, hidden_dim, weights[row], pre[row],
+                                      hidden_grad[row], hidden[row], pre_grad[row]);
+      if (!grads.weight_of_row) return;
+      if (mlp.bias_out)
+        weight_grad +=
+            dot(output_grad[row], mlp.bias_out + wave.group_of(row) * output_dim, output_dim);
+      grads.weight_of_row[wave.first_row() + row] = weight_grad;
+    });
+
+    if (grads.w_out)
+      grouped_weight_grad<T>(team, wave, hidden, output_grad, shaped_like(mlp.w_out, grads.w_out));
+    if (grads.bias_out)
+      grouped_sum(threads, wave, output_grad, weights, output_dim, grads.bias_out);
+    if (grads.w_in)
+      grouped_weight_grad<T>(team, wave, mlp.by_token(mlp.x, wave), pre_grad,
+                             shaped_like(mlp.w_in, grads.w_in));
+    if (grads.bias_in) grouped_sum<T>(threads, wave, pre_grad, nullptr, pre_dim, grads.bias_in);
+    if (grads.x) {
+      const Rows<float> x_grad = mlp.by_token(Rows<float>{grads.x, mlp.w_in.depth}, wave);
+      scattered_product<T>(team, wave, pre_grad, mlp.w_in.transpose(), {x_grad}, mlp.tokens);
+    }
+  }
+}
+
+}  // namespace moe

@@ -1,0 +1,103 @@
+// Products in which each group of rows has its own weights, on all threads.
+#pragma once
+
+#include "team.h"
+
+namespace moe {
+
+// One group's rows times some lines of its weights. `destination.bias` is [groups, lines].
+template <class Out, class T>
+void multiply_group(Rows<const T> input, Stack<const T> weights, Index group, Range rows,
+                    Range columns, Destination<Out, T> destination, Workspace& workspace) {
+  if (rows.size() <= 0) return;
+  if (destination.bias) destination.bias += group * weights.lines;
+  multiply(Operand<T>{input.from(rows.begin)}, weights[group].from(columns.begin),
+           {rows.size(), columns.size(), weights.depth},
+           destination.from(rows.begin, columns.begin), workspace);
+}
+
+// destination[row] = weights[group of row] · input[row]
+template <class Out, class T>
+void grouped_product(Team& team, Groups groups, Rows<const T> input, Stack<const T> weights,
+                     Destination<Out, T> destination) {
+  const auto groups_met = [&](Index parts) { return divide_up(groups.count(), parts); };
+  team.cover(groups.rows(), weights.lines, groups_met,
+             [&](Index part, Index parts, Range columns, Workspace& workspace) {
+               for_each_share(groups, part, parts, [&](Index group, Share share) {
+                 const Range all = groups.rows_of(group), mine = share.of(all.size());
+                 multiply_group(input, weights, group,
+                                {all.begin + mine.begin, all.begin + mine.end}, columns,
+                                destination, workspace);
+               });
+             });
+}
+
+// The rows of a group whose token is in `tokens`. Tokens ascend within a group.
+inline Range rows_of_tokens(const Index* token_of_row, Range rows, Range tokens) {
+  const auto first_from = [&](Index token) {
+    return std::lower_bound(token_of_row + rows.begin, token_of_row + rows.end, token) -
+           token_of_row;
+  };
+  return {first_from(tokens.begin), first_from(tokens.end)};
+}
+
+// The same product, added to the rows of the tokens. Groups share tokens, so a thread owns a range
+// of tokens and visits every group, in order.
+template <class T>
+void scattered_product(Team& team, Groups groups, Rows<const T> input, Stack<const T> weights,
+                       Destination<float, T> destination, Index tokens) {
+  destination.add = true;
+  const auto groups_met = [&](Index) { return groups.count(); };
+  team.cover(groups.rows(), weights.lines, groups_met,
+             [&](Index part, Index parts, Range columns, Workspace& workspace) {
+               for (Index group = groups.first; group < groups.last; ++group) {
+                 const Range rows = rows_of_tokens(destination.rows.index, groups.rows_of(group),
+                                                   piece(tokens, part, parts));
+                 multiply_group(input, weights, group, rows, columns, destination, workspace);
+               }
+             });
+}
+
+// gradient[group] = Σ output_grad[row] ⊗ input[row], over the group's rows; zeros if it has none.
+template <class T>
+void grouped_weight_grad(Team& team, Groups groups, Rows<const T> input, Rows<const T> output_grad,
+                         Stack<T> gradient) {
+  if (gradient.transposed)
+    return grouped_weight_grad(team, groups, output_grad, input, gradient.transpose());
+  const auto groups_met = [&](Index parts) { return divide_up(groups.count(), parts); };
+  team.cover(groups.count() * gradient.lines, gradient.depth, groups_met,
+             [&](Index part, Index parts, Range columns, Workspace& workspace) {
+               for_each_share(groups, part, parts, [&](Index group, Share share) {
+                 const Range rows = groups.rows_of(group), lines = share.of(gradient.lines);
+                 multiply(
+                     Operand<T>{output_grad.from(rows.begin, lines.begin), true},
+                     Operand<T>{input.from(rows.begin, columns.begin), true},
+                     {lines.size(), columns.size(), rows.size()},
+                     Destination<T, T>{gradient.stored(group).from(lines.begin, columns.begin)},
+                     workspace);
+               });
+             });
+}
+
+// sums[group] = Σ scales[row] · input[row], over the group's rows. No scales means ones.
+template <class T>
+void grouped_sum(Index threads, Groups groups, Rows<const T> input, const float* scales,
+                 Index columns, T* sums) {
+  const Index panels = divide_up(columns, kPanelColumns);
+  for_each_row(threads, groups.count() * panels, [&](Index task) {
+    const Index group = groups.first + task / panels, start = task % panels * kPanelColumns;
+    const Index width = std::min(kPanelColumns, columns - start);
+    const Range rows = groups.rows_of(group);
+    Vec totals[kTileVectors] = {};
+    for (Index row = rows.begin; row < rows.end; ++row)
+      for_each_vector(width, [&](Index column, Index count) {
+        totals[column / kLanes] +=
+            (scales ? scales[row] : 1.f) * load(input[row] + start + column, count);
+      });
+    for_each_vector(width, [&](Index column, Index count) {
+      store(sums + group * columns + start + column, totals[column / kLanes], count);
+    });
+  });
+}
+
+}  // namespace moe

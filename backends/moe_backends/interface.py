@@ -1,0 +1,147 @@
+"""Every operator, with its shapes.
+
+T tokens, k choices a token, G groups, E experts, N sorted rows, D and H the model's and the
+hidden width. Operators are not differentiable; `moe_integrations.ops` makes them so.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from moe_backends import checks, reference
+from moe_backends.records import MLPParameters, Plan
+
+
+class Backend:
+    """The `reference` backend, and the base of all others. The list of operators is provisional.
+
+    A subclass names itself and its device type, and overrides the operators that it speeds up.
+    """
+
+    name = "reference"
+    device_type: str | None = None  # None is any device.
+
+    def unavailable_reason(self, device: torch.device) -> str | None:
+        """Why this backend cannot run on `device`, or None if it can."""
+        if self.device_type in (None, device.type):
+            return None
+        return f"it runs on {self.device_type} devices, not on {device.type}"
+
+    def describe(self) -> str:
+        """A few words on what runs."""
+        return "plain torch"
+
+    def top_k(self, scores: Tensor, k: int) -> Tensor:
+        """scores [T, E] -> int64 [T, k]: best first, ties to the lower index, NaN above all."""
+        checks.check_top_k(scores, k)
+        return reference.top_k(scores, k)
+
+    def sort(self, ids: Tensor, groups: int, rows: int) -> Plan:
+        """Sorts int64 ids [T, k] in [-1, groups) into `rows` rows, a bound on the live ids."""
+        checks.check_ids(ids, groups)
+        return self._trimmed(reference.sort(ids, groups), rows)
+
+    def gather(self, x: Tensor, plan: Plan) -> Tensor:
+        """x [T, D] -> [N, D]: each row's token, and zeros in the spare rows."""
+        checks.check_tensor("x", x, (plan.tokens, None), x)
+        checks.check_plan(plan, None, x)
+        return reference.gather(x, plan)
+
+    def combine(self, rows: Tensor, plan: Plan, weights: Tensor | None = None) -> Tensor:
+        """rows [N, D] -> [T, D]: the sum of each token's rows, times weights [T, k] if given.
+
+        Weights and sums are in at least fp32.
+        """
+        checks.check_combine(rows, plan, weights)
+        return reference.combine(rows, plan, weights)
+
+    def grouped_mm(
+        self, a: Tensor, w: Tensor, offsets: Tensor, bias: Tensor | None = None
+    ) -> Tensor:
+        """a [N, in], w [G, out, in], bias [G, out] -> [N, out], zero from row `offsets[-1]` on."""
+        checks.check_grouped_mm(a, w, offsets, bias)
+        return reference.grouped_mm(a, w, offsets, bias)
+
+    def grouped_weight_grad(self, a: Tensor, dy: Tensor, offsets: Tensor) -> Tensor:
+        """a [N, in], dy [N, out] -> [G, out, in]: dyᵀ a over each group's rows."""
+        checks.check_grouped_weight_grad(a, dy, offsets)
+        return reference.grouped_weight_grad(a, dy, offsets)
+
+    def expert_mlp(
+        self,
+        x: Tensor,
+        weights: Tensor,
+        plan: Plan,
+        parameters: MLPParameters,
+        activation: str,
+        save: bool = True,
+    ) -> tuple[Tensor, Tensor]:
+        """x [T, D], weights [T, k] in at least fp32 -> y [T, D_out] = Σ weight · expert(x).
+
+        Also returns what backward needs: the first product, [N, H or 2H], or no rows unless `save`.
+        """
+        checks.check_expert_mlp(x, weights, plan, parameters, activation)
+        return reference.expert_mlp(x, weights, plan, parameters, activation, save)
+
+    def expert_mlp_backward(
+        self,
+        dy: Tensor,
+        saved: Tensor,
+        x: Tensor,
+        weights: Tensor,
+        plan: Plan,
+        parameters: MLPParameters,
+        activation: str,
+        wanted: Sequence[bool],
+    ) -> list[Tensor | None]:
+        """The gradients of (x, weights, *parameters), and None for those that are not `wanted`.
+
+        Those of the two weight matrices have their strides; the others are contiguous.
+        """
+        checks.check_expert_mlp(x, weights, plan, parameters, activation)
+        checks.check_expert_mlp_backward(dy, saved, x, plan, parameters)
+        return reference.expert_mlp_backward(
+            dy, saved, x, weights, plan, parameters, activation, wanted
+        )
+
+    def glu(
+        self, pre: Tensor, scales: Tensor | None, block: int, clamp: Sequence[float] | None
+    ) -> Tensor:
+        """pre [N, 2H], scales [N] -> [N, H]: SwiGLU, clamped if `clamp` is (limit, alpha, offset).
+
+        A row of `pre` alternates `block` activated values and `block` linear ones.
+        """
+        checks.check_glu(pre, scales, block)
+        return reference.glu(pre, scales, block, clamp)
+
+    def glu_backward(
+        self,
+        dy: Tensor,
+        pre: Tensor,
+        scales: Tensor | None,
+        block: int,
+        clamp: Sequence[float] | None,
+    ) -> tuple[Tensor, Tensor]:
+        """The gradients of `pre` and of `scales`, which has no elements if there are none."""
+        checks.check_glu(pre, scales, block)
+        return reference.glu_backward(dy, pre, scales, block, clamp)
+
+    def pack_signs(self, x: Tensor) -> Tensor:
+        """x [n] -> uint8 [⌈n / 8⌉]: bit = (x >= 0), the first in the highest bit, padded with 0."""
+        return reference.pack_signs(x)
+
+    def unpack_signs(self, bits: Tensor, n: int) -> Tensor:
+        """uint8 [⌈n / 8⌉] -> float32 [n] of ±1."""
+        checks.check_tensor("bits", bits, ((n + 7) // 8,), bits, torch.uint8)
+        return reference.unpack_signs(bits, n)
+
+    @staticmethod
+    def _trimmed(plan: Plan, rows: int) -> Plan:
+        """Cuts a plan with a row for every assignment down to `rows`."""
+        if not 0 <= rows <= plan.order.shape[0]:
+            raise ValueError(f"rows is {rows}; it must be from 0 to {plan.order.shape[0]}")
+        if rows == plan.order.shape[0]:
+            return plan
+        checks.check_range("the count of live ids", plan.offsets[-1:], 0, rows + 1)
+        return plan._replace(order=plan.order[:rows].clone())

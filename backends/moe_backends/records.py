@@ -1,0 +1,53 @@
+"""The named records that operators take and return."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Plan(NamedTuple):
+    """The assignments of `ids [tokens, top_k]`, as rows sorted by group.
+
+    Row r is assignment `order[r]` of the flattened ids. Group g has the rows from `offsets[g]` to
+    `offsets[g + 1]`, in ascending order. Rows from `offsets[-1]` on are spare: their id is -1.
+    """
+
+    order: Tensor  # int64 [rows]
+    offsets: Tensor  # int64 [groups + 1]
+    tokens: int
+    top_k: int
+
+    def token_of_row(self) -> Tensor:
+        """int64 [rows]"""
+        return self.order // self.top_k
+
+    def is_live(self) -> Tensor:
+        """bool [rows], False for the spare rows."""
+        return torch.arange(self.order.shape[0], device=self.order.device) < self.offsets[-1]
+
+    def row_of_assignment(self) -> Tensor:
+        """int64 [tokens, top_k], -1 for an assignment with no row."""
+        rows = torch.arange(self.order.shape[0], device=self.order.device)
+        row_of = self.order.new_full((self.tokens * self.top_k,), -1)
+        row_of = row_of.scatter(0, self.order, rows.where(self.is_live(), -1))
+        return row_of.view(self.tokens, self.top_k)
+
+
+class MLPParameters(NamedTuple):
+    """The weights of E experts. A gated `w_in` holds the activated half first."""
+
+    w_in: Tensor  # [E, H or 2H, D]
+    w_out: Tensor  # [E, D_out, H]
+    bias_in: Tensor | None = None  # [E, H or 2H]
+    bias_out: Tensor | None = None  # [E, D_out]
+
+
+def sum_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype of sums and routing weights: at least fp32."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def dense(w: Tensor) -> Tensor:
+    """A stack of matrices as kernels read it in place: contiguous, or its transpose is."""
+    return w if w.mT.is_contiguous() else w.contiguous()

@@ -1,0 +1,19 @@
+import pytest
+import torch
+
+import moe_backends
+
+NAMES = [name for name in moe_backends.registered() if name != "cpu"]  # "cpu" is one of the rest.
+
+
+@pytest.fixture(params=[1, 2], ids=["1-thread", "2-threads"])
+def threads(request):
+    torch.set_num_threads(request.param)
+
+
+@pytest.fixture(params=NAMES)
+def backend(request, threads):
+    backend = moe_backends.registered()[request.param]
+    if reason := backend.unavailable_reason(torch.device("cpu")):
+        pytest.skip(f"missing hardware: {reason}" if "processor lacks" in reason else reason)
+    return backend
