@@ -1,0 +1,32 @@
+"""Checks of options, with messages that name the argument, its value and what would work."""
+
+import math
+from collections.abc import Collection
+from numbers import Integral, Real
+
+import torch
+
+
+def check_int(name: str, value: object, least: int = 1, most: int | None = None) -> None:
+    if isinstance(value, bool) or not isinstance(value, (Integral, torch.SymInt)):
+        raise TypeError(f"{name} is {value!r}; it must be an integer")
+    if value < least or (most is not None and value > most):  # type: ignore[operator]
+        wanted = f"at least {least}" if most is None else f"from {least} to {most}"
+        raise ValueError(f"{name} is {value}; it must be {wanted}")
+
+
+def check_number(
+    name: str, value: object, least: float = -math.inf, most: float = math.inf
+) -> None:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} is {value!r}; it must be a number")
+    if not -math.inf < value < math.inf:  # type: ignore[operator]
+        raise ValueError(f"{name} is {value}; it must be finite")
+    if not least <= value <= most:  # type: ignore[operator]
+        wanted = f"at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise ValueError(f"{name} is {value}; it must be {wanted}")
+
+
+def check_choice(name: str, value: object, choices: Collection[object]) -> None:
+    if value not in list(choices):
+        raise ValueError(f"{name} is {value!r}; it must be one of {list(choices)}")

@@ -1,0 +1,103 @@
+"""An all-to-all of rows that runs in the background, in forward and in backward."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.distributed import ProcessGroup
+
+
+def start_all_to_all(
+    rows: Tensor, send: Sequence[int], receive: Sequence[int], group: ProcessGroup | None
+) -> tuple[Tensor, dist.Work]:
+    """Collective. Sends `send[r]` rows to rank r, and returns the buffer and its work."""
+    rows = rows.detach().contiguous()
+    with torch.inference_mode(False):  # gloo's threads cannot write to inference tensors.
+        received = torch.empty(sum(receive), *rows.shape[1:], dtype=rows.dtype, device=rows.device)
+    return received, dist.all_to_all_single(received, rows, receive, send, group, async_op=True)
+
+
+def all_to_all(
+    rows: Tensor, send: Sequence[int], receive: Sequence[int], group: ProcessGroup | None
+) -> Tensor:
+    """Collective. The same, waited for and not differentiable."""
+    received, work = start_all_to_all(rows, send, receive, group)
+    work.wait()
+    return received
+
+
+def in_graph(tensor: Tensor, wanted: bool) -> Tensor:
+    """`tensor`, made to need a gradient if `wanted`, so that this rank joins in backward too."""
+    return tensor.detach().requires_grad_() if wanted and not tensor.requires_grad else tensor
+
+
+class Transfer:
+    """Collective. A differentiable all-to-all, which starts when it is made.
+
+    Starting and waiting are two nodes of the graph. Backward meets them in the opposite order, so
+    whatever overlaps the transfer in forward overlaps its gradient too. `rows` must need a
+    gradient on all ranks or on none. The gradient that comes back is multiplied by `grad_scale`.
+    """
+
+    def __init__(
+        self,
+        rows: Tensor,
+        send: Sequence[int],
+        receive: Sequence[int],
+        group: ProcessGroup | None,
+        grad_scale: float = 1.0,
+    ) -> None:
+        self._flight = _Flight(send, receive, group)
+        self._ticket = _Start.apply(rows, self._flight, grad_scale)
+
+    def wait(self) -> Tensor:
+        return _Wait.apply(self._ticket, self._flight)
+
+
+class _Flight:
+    """What the two nodes share. It holds a buffer only while that is in the air."""
+
+    def __init__(
+        self, send: Sequence[int], receive: Sequence[int], group: ProcessGroup | None
+    ) -> None:
+        self.send, self.receive, self.group = send, receive, group
+        self.in_air: list[tuple[Tensor, dist.Work]] = []
+
+    def land(self) -> Tensor:
+        received, work = self.in_air.pop()
+        work.wait()
+        return received
+
+
+class _Start(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, flight: _Flight, grad_scale: float) -> Tensor:
+        ctx.flight, ctx.grad_scale = flight, grad_scale
+        flight.in_air.append(start_all_to_all(rows, flight.send, flight.receive, flight.group))
+        return rows.new_empty(0)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None, None]:
+        grad = ctx.flight.land()
+        return grad if ctx.grad_scale == 1 else grad.mul_(ctx.grad_scale), None, None
+
+
+class _Wait(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, ticket: Tensor, flight: _Flight) -> Tensor:
+        ctx.flight = flight
+        # Activation checkpointing recomputes from the first use of a saved tensor up to the last
+        # one saved. Saving one here makes every rank repeat the whole transfer, at the same time.
+        ctx.save_for_backward(ticket)
+        return flight.land().detach()  # The work may still hold the buffer itself.
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        (ticket,), flight = ctx.saved_tensors, ctx.flight
+        flight.in_air.append(start_all_to_all(grad, flight.receive, flight.send, flight.group))
+        return torch.zeros_like(ticket), None

@@ -1,0 +1,70 @@
+"""Small agreements between the ranks of a group."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
+
+T = TypeVar("T")
+
+
+def size_of(group: ProcessGroup | None) -> int:
+    """The size of `group`, by default the world; 1 where there is no process group."""
+    return dist.get_world_size(group) if dist.is_initialized() else 1
+
+
+def rank_in(group: ProcessGroup | None) -> int:
+    return dist.get_rank(group) if dist.is_initialized() else 0
+
+
+def device_of(group: ProcessGroup | None) -> torch.device:
+    """A device whose tensors `group` can send; the CPU if it can."""
+    accelerator = torch.accelerator.current_accelerator()
+    if accelerator is None or not dist.is_initialized() or "cpu" in dist.get_backend_config(group):
+        return torch.device("cpu")
+    return torch.device(accelerator.type, torch.accelerator.current_device_index())
+
+
+def from_every_rank(value: T, group: ProcessGroup | None) -> list[T]:
+    """Collective. Each rank's small, picklable value, in rank order."""
+    values = [value] * size_of(group)
+    if len(values) > 1:
+        with torch.inference_mode(False):  # gloo's threads cannot write to inference tensors.
+            dist.all_gather_object(values, value, group)
+    return values
+
+
+def who_had_what(values: Mapping[int, Any]) -> str:
+    """{0: "a", 1: "b", 2: "a"} -> "ranks 0, 2 had a; rank 1 had b"."""
+    ranks_by_value = defaultdict(list)
+    for rank, value in values.items():
+        ranks_by_value[str(value)].append(str(rank))
+    parts = []
+    for value, ranks in ranks_by_value.items():
+        listed = ", ".join(ranks[:8]) + (f" and {len(ranks) - 8} more" if len(ranks) > 8 else "")
+        parts.append(f"rank{'s' if len(ranks) > 1 else ''} {listed} had {value}")
+    return "; ".join(parts)
+
+
+def require_same(what: str, values: Mapping[int, Any]) -> None:
+    """Raises unless the ranks' values are all equal."""
+    first = next(iter(values.values()))
+    if any(value != first for value in values.values()):
+        raise ValueError(f"The ranks disagree on {what}: {who_had_what(values)}")
+
+
+@contextlib.contextmanager
+def failing_together(group: ProcessGroup | None) -> Iterator[None]:
+    """Collective. If the block, which holds no collective, raises on one rank, all ranks raise."""
+    try:
+        yield
+    except Exception as error:
+        from_every_rank(f"{type(error).__name__}: {error}", group)
+        raise
+    errors = {rank: error for rank, error in enumerate(from_every_rank("", group)) if error}
+    if errors:
+        raise ValueError(f"Stopped because {who_had_what(errors)}")

@@ -1,0 +1,1 @@
+"""Takes tokens to their experts, wherever those are, and brings the results back."""

@@ -1,0 +1,1 @@
+"""The networks that tokens are routed to, and how they are cut among ranks."""

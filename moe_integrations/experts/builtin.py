@@ -1,0 +1,136 @@
+"""The layer's own experts: the routed ones and the shared one."""
+
+import torch
+from torch import Tensor, nn
+
+from moe_backends import MLPParameters
+from moe_integrations.collectives.slices import Slices
+from moe_integrations.experts.cuts import Cut, Part
+from moe_integrations.experts.mlp import MLP, Activation, for_slices
+from moe_integrations.ops.library import autocast
+from moe_integrations.ops.precise_linear import precise_linear
+from moe_integrations.ops.tokens import sort
+
+
+class _OwnMLP(MLP):
+    """Holds `w_in`, `w_out` and perhaps `bias_in` and `bias_out`, after `leading` dimensions."""
+
+    w_in: nn.Parameter
+    w_out: nn.Parameter
+    bias_in: nn.Parameter | None
+    bias_out: nn.Parameter | None
+
+    def __init__(
+        self,
+        leading: tuple[int, ...],
+        dims: tuple[int, int, int],
+        *,
+        activation: Activation,
+        bias: bool,
+        dropout: float,
+        backend: str,
+        device: torch.device | str | None,
+        dtype: torch.dtype | None,
+    ) -> None:
+        super().__init__(activation, dropout, backend)
+        self.model_dim, self.hidden_dim, self.output_dim = dims
+        for name, (shape, _) in self._shapes_and_fan_in().items():
+            self.register_parameter(name, None)
+            if bias or name.startswith("w_"):
+                empty = torch.empty(*leading, *shape, device=device, dtype=dtype)
+                self.register_parameter(name, nn.Parameter(empty))
+
+    def _shapes_and_fan_in(self) -> dict[str, tuple[tuple[int, ...], int]]:
+        pre_dim = self.halves * self.hidden_dim
+        return {
+            "w_in": ((pre_dim, self.model_dim), self.model_dim),
+            "w_out": ((self.output_dim, self.hidden_dim), self.hidden_dim),
+            "bias_in": ((pre_dim,), self.model_dim),
+            "bias_out": ((self.output_dim,), self.hidden_dim),
+        }
+
+    def _drawn(self, seed: int) -> dict[str, Tensor]:
+        """One whole expert, distributed as `nn.Linear` is."""
+        device = self.w_in.device
+        generator = torch.Generator(device).manual_seed(seed)
+        return {
+            name: torch.empty(shape, device=device, dtype=torch.float32).uniform_(
+                -(fan_in**-0.5), fan_in**-0.5, generator=generator
+            )
+            for name, (shape, fan_in) in self._shapes_and_fan_in().items()
+            if getattr(self, name) is not None
+        }
+
+    def extra_repr(self) -> str:
+        return f"w_in={list(self.w_in.shape)}, activation={self.activation!r}"
+
+
+def draw_seed() -> int:
+    """One draw from the global generator, however many experts are made from it."""
+    return int(torch.randint(2**62, (), device="cpu"))
+
+
+class RoutedExperts(_OwnMLP):
+    """`num_experts` MLPs, or the `part` of them that this rank holds."""
+
+    def __init__(self, num_experts: int, dims: tuple[int, int, int], **options: object) -> None:
+        super().__init__((num_experts,), dims, **options)  # type: ignore[arg-type]
+        self.num_experts, self.part = num_experts, Part()
+        self.reset_parameters()
+
+    def cuts(self, experts: int) -> dict[str, Cut]:
+        sliced = {"w_in": (1, self.halves), "w_out": (2, 1), "bias_in": (1, self.halves)}
+        return {
+            name: Cut((experts, *shape), *sliced.get(name, (1, 1)))
+            for name, (shape, _) in self._shapes_and_fan_in().items()
+            if getattr(self, name) is not None
+        }
+
+    @torch.no_grad()
+    def reset_parameters(self, seed: int | None = None) -> None:
+        """Each expert has a seed of its own, so it starts the same in every layout."""
+        if not has_values(self.w_in):
+            return
+        seed = draw_seed() if seed is None else seed
+        cuts, own_slice = self.cuts(1), self.part._replace(owner=0, owners=1)
+        for slot, expert in enumerate(self.part.experts(self.num_experts)):
+            for name, whole in self._drawn(seed + expert).items():
+                getattr(self, name)[slot] = cuts[name].take(whole[None], own_slice)[0]
+
+    def tensors(self, slices: Slices | None) -> MLPParameters:
+        own = MLPParameters(self.w_in, self.w_out, self.bias_in, self.bias_out)
+        return for_slices(own, self.halves, slices)
+
+
+class SharedExpert(_OwnMLP):
+    """One MLP for every real token; if `gated`, times sigmoid(x · `gate`)."""
+
+    def __init__(self, dims: tuple[int, int, int], gated: bool, **options: object) -> None:
+        super().__init__((), dims, **options)  # type: ignore[arg-type]
+        self.gate = nn.Parameter(self.w_in.new_empty(1, self.model_dim)) if gated else None
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        if not has_values(self.w_in):
+            return
+        for name, whole in self._drawn(draw_seed()).items():
+            getattr(self, name).copy_(whole)
+        if self.gate is not None:
+            self.gate.zero_()
+
+    def tensors(self, slices: Slices | None) -> MLPParameters:
+        biases = (None if bias is None else bias[None] for bias in (self.bias_in, self.bias_out))
+        return MLPParameters(self.w_in[None], self.w_out[None], *biases)
+
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:  # type: ignore[override]
+        """x [T, D], mask [T] -> [T, D_out]"""
+        real = x.new_ones(x.shape[0], dtype=torch.bool) if mask is None else mask
+        plan = sort(real.long()[:, None] - 1, 1, None, self.backend)
+        gate = None if self.gate is None else precise_linear(x, self.gate, self.backend).sigmoid()
+        return super().forward(autocast(x), plan, gate)
+
+
+def has_values(tensor: Tensor) -> bool:
+    """False on the meta device, and for fake tensors, whose storage is there."""
+    return tensor.untyped_storage().device.type != "meta"

@@ -1,0 +1,105 @@
+"""Two-layer experts, computed from whatever parameters a subclass keeps."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from moe_backends import ACTIVATIONS, MLPParameters, Plan
+from moe_integrations._checks import check_choice, check_number
+from moe_integrations.collectives.slices import Slices
+from moe_integrations.ops.expert_mlp import expert_mlp
+from moe_integrations.ops.grouped import grouped_mm
+from moe_integrations.ops.library import exporting_to_onnx
+from moe_integrations.ops.tokens import combine, gather, offsets_of
+
+Activation = str | Callable[[Tensor], Tensor]
+
+
+class MLP(nn.Module):
+    """w_out · dropout(activation(w_in · x + bias_in)) + bias_out, for each expert."""
+
+    def __init__(self, activation: Activation, dropout: float, backend: str) -> None:
+        super().__init__()
+        if not callable(activation):
+            check_choice("activation", activation, ACTIVATIONS)
+        check_number("dropout", dropout, 0, 1)
+        self.activation, self.dropout, self.backend = activation, dropout, backend
+
+    @property
+    def halves(self) -> int:
+        """2 if the first product holds an activated and a linear half."""
+        return 2 if isinstance(self.activation, str) and ACTIVATIONS[self.activation].gated else 1
+
+    def tensors(self, slices: Slices | None) -> MLPParameters:
+        """The parameters to compute with. Collective if the experts are sliced."""
+        raise NotImplementedError
+
+    def forward(
+        self,
+        x: Tensor,
+        groups: Plan | Tensor,
+        weights: Tensor | None = None,
+        slices: Slices | None = None,
+    ) -> Tensor:
+        """Tokens x [T, D], their plan and weights [T, k] -> [T, D_out], summed by token.
+
+        Like custom experts, it also takes rows that are sorted already, and their counts.
+        """
+        plan = groups if isinstance(groups, Plan) else plan_of_rows(x, offsets_of(groups, len(x)))
+        if weights is None:
+            weights = x.new_ones(plan.tokens, plan.top_k)
+        tensors = [None if t is None else t.to(x.dtype) for t in self.tensors(slices)]
+        parameters = MLPParameters(*tensors)  # type: ignore[arg-type]
+        drops_out = self.training and self.dropout > 0
+        if isinstance(self.activation, str) and not drops_out and not exporting_to_onnx():
+            return expert_mlp(x, weights, plan, parameters, self.activation, self.backend)
+
+        w_in, w_out, bias_in, bias_out = parameters
+        pre = grouped_mm(gather(x, plan, self.backend), w_in, plan.offsets, bias_in, self.backend)
+        hidden = F.dropout(self._activate(pre), self.dropout, self.training).to(x.dtype)
+        rows = grouped_mm(hidden, w_out, plan.offsets, bias_out, self.backend)
+        return combine(rows, plan, weights, backend=self.backend)
+
+    def _activate(self, pre: Tensor) -> Tensor:
+        if isinstance(self.activation, str):
+            return ACTIVATIONS[self.activation].forward(pre)
+        return self.activation(pre)
+
+
+def plan_of_rows(rows: Tensor, offsets: Tensor) -> Plan:
+    """The plan of rows that are sorted already, each a token of its own."""
+    return Plan(torch.arange(rows.shape[0], device=rows.device), offsets, rows.shape[0], 1)
+
+
+def for_slices(own: MLPParameters, halves: int, slices: Slices | None) -> MLPParameters:
+    """What a rank computes with, from its `own` slice. Collective if `slices.whole`.
+
+    The output bias is cut along the output, so that it counts once when the slices add up.
+    """
+    if slices is None:
+        return own
+    w_in, w_out, bias_in, bias_out = own
+    output_dim = w_out.shape[1]
+    width = -(-output_dim // slices.count)
+    if bias_out is not None:
+        bias_out = F.pad(bias_out, (0, width - bias_out.shape[1]))
+    if not slices.whole:
+        if bias_out is not None:
+            bias_out = F.pad(bias_out, (slices.index * width, output_dim))[:, :output_dim]
+        return MLPParameters(w_in, w_out, bias_in, bias_out)
+
+    present = [t for t in (w_in, w_out, bias_in, bias_out) if t is not None]
+    gathered = iter(slices.gather(present))
+
+    def joined(dim: int, halves: int) -> Tensor:
+        stacked = next(gathered).unflatten(dim + 1, (halves, -1))
+        return stacked.movedim(0, dim + 1).flatten(dim, dim + 2)
+
+    return MLPParameters(
+        joined(1, halves),
+        joined(2, 1),
+        None if bias_in is None else joined(1, halves),
+        None if bias_out is None else joined(1, 1)[:, :output_dim],
+    )

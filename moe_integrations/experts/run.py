@@ -1,0 +1,61 @@
+"""Runs any kind of experts on the tokens that have reached them."""
+
+import torch
+from torch import Tensor, nn
+
+from moe_backends import Plan
+from moe_integrations.collectives.slices import Slices
+from moe_integrations.experts.mlp import MLP, plan_of_rows
+from moe_integrations.ops.tokens import combine, gather, without_spare_rows
+
+
+def run_experts(
+    experts: nn.Module,
+    x: Tensor,
+    plan: Plan,
+    weights: Tensor,
+    *,
+    local: range,
+    slices: Slices | None,
+    weigh_input: bool,
+    backend: str,
+) -> Tensor:
+    """x [T, D], weights [T, k] -> [T, D_out], from the `local` experts that `plan` sorts by."""
+    if isinstance(experts, MLP) and not weigh_input:
+        return experts(x, plan, weights, slices)
+
+    if not isinstance(experts, MLP):
+        plan = without_spare_rows(plan)
+    rows = gather(x, plan, backend)
+    if weigh_input:
+        rows = (rows * weights.flatten()[plan.order, None]).to(x.dtype)
+    if isinstance(experts, MLP):
+        rows = experts(rows, plan_of_rows(rows, plan.offsets), None, slices)
+    else:
+        rows = _run_custom(experts, rows, plan.offsets.diff(), local)
+    return combine(rows, plan, None if weigh_input else weights, backend=backend)
+
+
+def _run_custom(experts: nn.Module, rows: Tensor, counts: Tensor, local: range) -> Tensor:
+    if isinstance(experts, nn.ModuleList):
+        parts = zip(local, rows.split(counts.tolist()), strict=True)
+        return torch.cat([_connected(experts[e], part, experts[e](part)) for e, part in parts])
+    return _connected(experts, rows, experts(rows, counts))
+
+
+def _connected(module: nn.Module, rows: Tensor, output: Tensor) -> Tensor:
+    """Keeps `output` in the graph of all its inputs, even if `module` took a short cut on no rows.
+
+    Otherwise a gradient would be None, and this rank would miss a collective in backward.
+    """
+    if torch.compiler.is_compiling():
+        return output
+    if output.ndim != 2 or len(output) != len(rows):
+        raise ValueError(
+            f"experts returned shape {list(output.shape)}; it must be [{len(rows)}, width]"
+        )
+    if len(rows) > 0:
+        return output
+    return output + sum(
+        t.flatten()[:0].sum().to(output.dtype) for t in (rows, *module.parameters())
+    )

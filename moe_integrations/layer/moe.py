@@ -1,0 +1,337 @@
+"""The MoE layer."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import moe_backends
+from moe_integrations._checks import check_choice, check_int, check_number
+from moe_integrations.exchange.header import DTYPES
+from moe_integrations.exchange.local import Transport
+from moe_integrations.experts.builtin import RoutedExperts, SharedExpert
+from moe_integrations.experts.mlp import Activation
+from moe_integrations.layer.base import ExpertLayer
+from moe_integrations.layer.ledger import Ledger
+from moe_integrations.layer.shard_state import keep_own_part, mark_shard
+from moe_integrations.ops.library import autocast, autocast_dtype
+from moe_integrations.routing.balance import Balance, Sums
+from moe_integrations.routing.capacity import capacity, seats
+from moe_integrations.routing.record import Routing, flattened
+from moe_integrations.routing.routers import Router
+
+MAX_EXPERTS = 2**24  # Ids travel beside the routing weights, as fp32.
+
+
+class MoE(ExpertLayer):
+    """y = Σ weight · expert(x) over each token's `top_k` experts, with no residual.
+
+    Building it touches no process group; `shard_experts` spreads it over ranks afterwards.
+
+    Args:
+        model_dim: D, the width of a token.
+        hidden_dim: H, the width inside an expert. None with `experts`.
+        num_experts: E, on all ranks together.
+        activation: "swiglu", "geglu", "clamped_swiglu", "relu", "gelu", "silu", or an
+            element-wise callable.
+        dropout: on the experts' hidden layer.
+        output_dim: the width of y, by default D.
+        weigh_input: compute expert(weight · x) instead.
+        shared_hidden_dim: above 0, adds an expert of this width that every token takes.
+        shared_gate: multiply that expert by a learned sigmoid gate.
+        normalize: divide a token's weights by their sum. None does when k > 1.
+        capacity_factor: f. Unless it is 0, an expert keeps ⌈|f| · k · T / E⌉ of this rank's
+            assignments.
+        eval_capacity_factor: f in evaluation mode, if it differs.
+        seat_by: who is kept first: the earlier "position", or the higher top "score".
+        balance_weight, z_weight: the weights of the two losses that `add_aux_loss` adds.
+        balance_loss: "switch", "gshard" or "load_importance".
+        balance_scope: "global", "rank", "sequence" or "step".
+        router: a module `router(x, mask, top_k, **arguments) -> Routing`, or a list of them.
+        experts: a module `experts(rows [N, D], counts [local experts]) -> [N, D_out]` whose
+            parameters lead with the expert dimension, or an `nn.ModuleList` of E modules.
+    """
+
+    def __init__(
+        self,
+        model_dim: int,
+        hidden_dim: int | None,
+        num_experts: int,
+        top_k: int = 2,
+        *,
+        activation: Activation = "swiglu",
+        bias: bool = False,
+        dropout: float = 0.0,
+        output_dim: int | None = None,
+        weigh_input: bool = False,
+        shared_hidden_dim: int = 0,
+        shared_gate: bool = False,
+        normalize: bool | None = None,
+        capacity_factor: float = 0.0,
+        eval_capacity_factor: float | None = None,
+        seat_by: str = "position",
+        balance_weight: float = 0.01,
+        z_weight: float = 0.0,
+        balance_loss: str = "switch",
+        balance_scope: str = "global",
+        router: nn.Module | Sequence[nn.Module] | None = None,
+        experts: nn.Module | None = None,
+        backend: str = "auto",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(model_dim, num_experts, weigh_input, backend)
+        check_int("model_dim", model_dim)
+        check_int("num_experts", num_experts, 1, MAX_EXPERTS)
+        check_int("top_k", top_k, 1, num_experts)
+        check_int("output_dim", model_dim if output_dim is None else output_dim)
+        check_int("shared_hidden_dim", shared_hidden_dim, 0)
+        check_number("capacity_factor", capacity_factor)
+        check_number("eval_capacity_factor", eval_capacity_factor or 0)
+        check_number("balance_weight", balance_weight, 0)
+        check_number("z_weight", z_weight, 0)
+        check_choice("seat_by", seat_by, ["position", "score"])
+        check_choice("backend", backend, ["auto", *moe_backends.registered()])
+        check_choice("dtype", dtype, DTYPES)
+        if shared_gate and not shared_hidden_dim:
+            raise ValueError("shared_gate is True, which needs a shared_hidden_dim above 0")
+        self.hidden_dim, self.top_k, self.seat_by = hidden_dim, top_k, seat_by
+        self.capacity_factor, self.eval_capacity_factor = capacity_factor, eval_capacity_factor
+        self.balance_weight, self.z_weight = balance_weight, z_weight
+        self.balance = Balance(balance_loss, balance_scope)
+        self.idle = False  # Set in a filler step, in which every token counts as masked.
+
+        common: dict[str, Any] = {"backend": backend, "device": device, "dtype": dtype}
+        if router is None:
+            router = Router(model_dim, num_experts, normalize=normalize, **common)
+        elif normalize is not None:
+            raise ValueError(f"normalize is {normalize}; with your own router, give it to that")
+        self.router = router if isinstance(router, nn.Module) else nn.ModuleList(router)
+        self._check_routers()
+
+        mlp = {"activation": activation, "bias": bias, "dropout": dropout}
+        if experts is None:
+            check_int("hidden_dim", hidden_dim)
+            dims = (model_dim, hidden_dim or 0, output_dim or model_dim)
+            experts = RoutedExperts(num_experts, dims, **mlp, **common)
+        else:
+            self._check_custom_experts(experts, None if shared_hidden_dim else mlp, output_dim)
+        self.experts = experts
+        dims = (model_dim, shared_hidden_dim, output_dim or model_dim)
+        self.shared = (
+            SharedExpert(dims, shared_gate, **mlp, **common) if shared_hidden_dim else None
+        )
+
+        biased = any(
+            hasattr(r, "update_bias") and getattr(r, "bias_rate", 1) for r in self.routers()
+        )
+        self.ledger = Ledger(follows_steps=biased or balance_scope == "step")
+        self.register_state_dict_post_hook(mark_shard)
+        self.register_load_state_dict_pre_hook(keep_own_part)
+
+    def routers(self) -> list[nn.Module]:
+        return list(self.router) if isinstance(self.router, nn.ModuleList) else [self.router]
+
+    def reset_parameters(self) -> None:
+        """Draws the weights anew, as the constructor does under the same seed."""
+        for module in self.modules():
+            if module is not self and hasattr(module, "reset_parameters"):
+                module.reset_parameters()  # type: ignore[operator]
+
+    def forward(
+        self,
+        x: Tensor,
+        mask: Tensor | None = None,
+        *,
+        top_k: int | None = None,
+        capacity_factor: float | None = None,
+        routing: Routing | Tensor | None = None,
+        router_index: int = 0,
+        chunks: int | None = None,
+        slice_mode: str | None = None,
+        **router_arguments: Any,
+    ) -> Tensor:
+        """x [..., D] -> y [..., D_out]. A collective if the layer is sharded.
+
+        Args:
+            mask: bool [...], True for a real token. The others get zero output and gradient.
+            top_k, capacity_factor: for this call only.
+            routing: a `Routing` to use as it is, or ids [..., k] for the router to weigh afresh.
+            router_index: which of several routers to use.
+            chunks, slice_mode: the layout's options, for this call only.
+        """
+        try:
+            transport = Transport(chunks, slice_mode).check()
+            real = self._check_input(x, mask)
+            masked = mask is not None or self.idle
+            if masked:
+                x, mask = x.where(real[..., None], 0), real  # Padding may hold NaN.
+            routing, k = self._route(x, mask, top_k, routing, router_index, router_arguments)
+            kept = self._seat(routing, real, k, capacity_factor)
+            sums = self.balance.measure(
+                routing, kept, real, self.num_experts, self.z_weight > 0, masked
+            )
+        except (ValueError, TypeError):
+            self.exchange.report_error()
+            raise
+        routing, tokens = routing._replace(ids=kept), x.reshape(-1, self.model_dim)
+        y = self._outside_graph_if_sharded(self._mix)(
+            tokens, real.flatten(), routing, sums.packed(), router_index, transport
+        )
+        return y.reshape(*x.shape[:-1], y.shape[1]) if x.ndim != 2 else y
+
+    def _route(
+        self,
+        x: Tensor,
+        mask: Tensor | None,
+        top_k: int | None,
+        given: Routing | Tensor | None,
+        router_index: int,
+        arguments: dict[str, Any],
+    ) -> tuple[Routing, int]:
+        """A routing with a row for each token and -1 for masked ones, and its k."""
+        k = self.top_k if top_k is None else top_k
+        check_int("top_k", k, 1, self.num_experts)
+        check_int("router_index", router_index, 0, len(self.routers()) - 1)
+        router = self.routers()[router_index]
+        if isinstance(given, Routing) and given.weights is None:
+            given = given.ids
+        if isinstance(given, Tensor):
+            given, arguments = None, arguments | {"ids": given}
+        if given is None:
+            routing = router(x, mask, k, **arguments)
+        elif top_k is not None or arguments:
+            unused = list(arguments) or ["top_k"]
+            raise ValueError(f"routing is given, so no router runs; leave out {', '.join(unused)}")
+        else:
+            routing = given
+        routing = flattened(routing, x, self.num_experts, given is None and _is_built_in(router))
+        if given is None and routing.probs is None and self.balance_weight > 0:
+            _warn_of_no_probs()
+        if mask is not None:
+            routing = routing._replace(ids=routing.ids.where(mask.reshape(-1, 1), -1))
+        return routing, k if given is None else min(routing.ids.shape[1], self.num_experts)
+
+    def _seat(self, routing: Routing, real: Tensor, k: int, factor: float | None) -> Tensor:
+        """The ids, with -1 for those that find no seat."""
+        if factor is None:
+            factor = self.capacity_factor if self.training else self.eval_capacity_factor
+        factor = self.capacity_factor if factor is None else factor
+        check_number("capacity_factor", factor)
+        if factor == 0:
+            return routing.ids
+        scores = routing.weights if routing.probs is None else routing.probs
+        priority = scores.amax(1) if self.seat_by == "score" else None
+        seat = seats(routing.ids, self.num_experts, priority, self.backend)
+        return routing.ids.where(seat < capacity(factor, k, real.sum(), self.num_experts), -1)
+
+    def _mix(
+        self,
+        x: Tensor,
+        real: Tensor,
+        routing: Routing,
+        sums: Tensor,
+        router_index: int,
+        transport: Transport,
+    ) -> Tensor:
+        """Runs the experts on x [T, D], and ties the auxiliary loss to the result."""
+        arrive = self.exchange.start(
+            autocast(x), routing.ids, routing.weights, self, routing.max_assignments, transport
+        )
+        add_up = self.exchange.start_sum(sums)
+        shared = None if self.shared is None else self.shared(x, real)
+        y = arrive() if shared is None else arrive() + shared
+        if torch.compiler.is_exporting():
+            return y
+
+        totals, earlier_load = add_up(), None
+        if self.balance.scope == "step" and self.training:
+            earlier_load = Sums.unpack(self.ledger.earlier(totals, router_index)).load
+        losses = self.balance.losses(Sums.unpack(totals), earlier_load)
+        value = self.balance_weight * losses[0] + self.z_weight * losses[1]
+        if not (self.balance_weight or self.z_weight):
+            value = torch.zeros_like(value)
+        return self.ledger.tie(y, value, totals, losses, router_index, self.training)
+
+    def _check_input(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        """Returns a mask in any case."""
+        if not isinstance(x, Tensor) or x.dtype not in DTYPES:
+            given = x.dtype if isinstance(x, Tensor) else type(x).__name__
+            raise TypeError(f"x is a {given}; it must be a tensor of one of {list(DTYPES[1:])}")
+        if x.ndim == 0 or x.shape[-1] != self.model_dim:
+            raise ValueError(f"x has shape {list(x.shape)}; it must be [..., {self.model_dim}]")
+        if isinstance(self.experts, RoutedExperts):
+            weight = self.experts.w_in
+            if x.device != weight.device:
+                raise ValueError(
+                    f"x is on {x.device}; it must be on {weight.device}, as the layer is"
+                )
+            castable = autocast_dtype(x.device) and torch.float64 not in (x.dtype, weight.dtype)
+            # FSDP2 keeps its shards in one dtype and may compute in another.
+            if x.dtype != weight.dtype and not castable and not hasattr(weight, "device_mesh"):
+                raise TypeError(f"x has dtype {x.dtype}; it must be the layer's {weight.dtype}")
+        if mask is not None:
+            if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
+                given = mask.dtype if isinstance(mask, Tensor) else type(mask).__name__
+                raise TypeError(
+                    f"mask is a {given}; it must be a bool tensor, True for real tokens"
+                )
+            if mask.shape != x.shape[:-1] or mask.device != x.device:
+                raise ValueError(
+                    f"mask has shape {list(mask.shape)} on {mask.device}; "
+                    f"it must be {list(x.shape[:-1])} on {x.device}"
+                )
+        if mask is None or self.idle:
+            return x.new_full(x.shape[:-1], not self.idle, dtype=torch.bool)
+        return mask
+
+    def _check_routers(self) -> None:
+        if not self.routers():
+            raise ValueError("router is an empty list; it must hold at least one router")
+        for router in self.routers():
+            if not isinstance(router, Router):
+                continue
+            if (router.model_dim, router.num_experts) != (self.model_dim, self.num_experts):
+                raise ValueError(
+                    f"router is for model_dim {router.model_dim} and {router.num_experts} experts; "
+                    f"it must be for {self.model_dim} and {self.num_experts}"
+                )
+            check_int("top_k", self.top_k, 1, router.reach)
+            if self.balance.loss == "load_importance" and not router.noise:
+                raise ValueError(
+                    "balance_loss is 'load_importance'; it needs a router with noise > 0"
+                )
+
+    def _check_custom_experts(
+        self, experts: nn.Module, unused: dict[str, Any] | None, output_dim: int | None
+    ) -> None:
+        if not isinstance(experts, nn.Module):
+            raise TypeError(f"experts is a {type(experts).__name__}; it must be an nn.Module")
+        given = {"hidden_dim": self.hidden_dim}
+        if unused is not None:
+            given |= unused | {"output_dim": output_dim}
+        for name, value in given.items():
+            if value and (name, value) != ("activation", "swiglu"):
+                raise ValueError(f"{name} is {value!r}; with your own experts it has no use")
+        if isinstance(experts, nn.ModuleList) and len(experts) != self.num_experts:
+            raise ValueError(f"experts has {len(experts)} modules; it must have {self.num_experts}")
+
+    def extra_repr(self) -> str:
+        return f"num_experts={self.num_experts}, top_k={self.top_k}"
+
+
+def _is_built_in(router: nn.Module) -> bool:
+    """Whether its ids are in range by construction."""
+    return isinstance(router, Router) and all(
+        type(part).__module__.startswith("moe_integrations.") for part in (router, router.choice)
+    )
+
+
+def _warn_of_no_probs() -> None:
+    if not torch.compiler.is_compiling():
+        warnings.warn(
+            "The router gives no probs, so there is no balance loss. Set balance_weight=0.",
+            stacklevel=2,
+        )

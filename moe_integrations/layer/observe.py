@@ -1,0 +1,53 @@
+"""Looking at what the routers did. Nothing here is a collective."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from moe_integrations.layer.base import layers_in
+from moe_integrations.layer.moe import MoE
+from moe_integrations.ops.passes import in_backward
+from moe_integrations.routing.balance import Sums
+from moe_integrations.routing.record import Routing
+
+
+def routing_stats(model: nn.Module) -> dict[str, dict[str, Any]]:
+    """Detached statistics of each layer's last call, by layer name.
+
+    They cover all ranks if the call was made with gradients, and this rank otherwise:
+    `tokens`, `counts [E]` before drops, `drops`, the mean `entropy` of a token's probabilities,
+    and the unweighted `losses`: "balance", and "z" if it has a weight.
+    """
+    stats = {}
+    for name, layer in layers_in(model, MoE).items():
+        if layer.ledger.last is None:
+            continue
+        sums, (balance, z) = Sums.unpack(layer.ledger.last[0]), layer.ledger.last[1]
+        stats[name] = {
+            "tokens": sums.tokens.round().long(),
+            "counts": sums.counts.round().long(),
+            "drops": sums.drops.round().long(),
+            "entropy": sums.entropy / sums.tokens.clamp(min=1),
+            "losses": {"balance": balance} | ({"z": z} if layer.z_weight else {}),
+        }
+    return stats
+
+
+@contextlib.contextmanager
+def record_routing(model: nn.Module) -> Iterator[dict[str, list[Tensor]]]:
+    """Collects each layer's ids [T, k], one entry a call, by layer name, for `routing=`."""
+
+    def record(calls: list[Tensor], _: nn.Module, __: object, routing: Routing) -> None:
+        if not in_backward():
+            calls.append(routing.ids.flatten(0, -2))
+
+    recorded: dict[str, list[Tensor]] = {}
+    with contextlib.ExitStack() as hooks:
+        for name, layer in layers_in(model, MoE).items():
+            hook = functools.partial(record, recorded.setdefault(name, []))
+            for router in layer.routers():
+                hooks.enter_context(router.register_forward_hook(hook))
+        yield recorded

@@ -1,0 +1,97 @@
+"""The fused expert MLP. Backward keeps the inputs and the first product, and nothing else."""
+
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from moe_backends import MLPParameters, Plan, select
+from moe_backends.records import dense, sum_dtype
+from moe_integrations.ops.library import operator
+
+
+def expert_mlp(
+    x: Tensor, weights: Tensor, plan: Plan, parameters: MLPParameters, activation: str, backend: str
+) -> Tensor:
+    """x [T, D], weights [T, k] -> [T, D_out] = Σ weight · expert(x)."""
+    w_in, w_out, *biases = parameters
+    inputs = (x, weights.to(sum_dtype(x.dtype)), dense(w_in), dense(w_out), *biases)
+    save = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
+    # An exported program may be trained, whatever the mode it was traced in.
+    save = save or torch.compiler.is_exporting()
+    return _expert_mlp(*inputs, plan.order, plan.offsets, activation, backend, save)[0]
+
+
+@operator
+def _expert_mlp(
+    x: Tensor,
+    weights: Tensor,
+    w_in: Tensor,
+    w_out: Tensor,
+    bias_in: Tensor | None,
+    bias_out: Tensor | None,
+    order: Tensor,
+    offsets: Tensor,
+    activation: str,
+    backend: str,
+    save: bool,
+) -> tuple[Tensor, Tensor]:
+    plan = Plan(order, offsets, *weights.shape)
+    parameters = MLPParameters(w_in, w_out, bias_in, bias_out)
+    return select(x.device, backend).expert_mlp(x, weights, plan, parameters, activation, save)
+
+
+@operator
+def _expert_mlp_backward(
+    dy: Tensor,
+    saved: Tensor,
+    order: Tensor,
+    offsets: Tensor,
+    inputs: list[Tensor | None],
+    wanted: list[bool],
+    activation: str,
+    backend: str,
+) -> list[Tensor]:
+    """Returns the wanted gradients only."""
+    x, weights, *parameters = cast(list[Tensor], inputs)
+    plan = Plan(order, offsets, *weights.shape)
+    grads = select(x.device, backend).expert_mlp_backward(
+        dy, saved, x, weights, plan, MLPParameters(*parameters), activation, wanted
+    )
+    return [grad for grad in grads if grad is not None]
+
+
+@_expert_mlp.register_fake
+def _shapes(x: Tensor, _: Tensor, w_in: Tensor, w_out: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    order, save = rest[2], rest[-1]
+    y = x.new_empty(x.shape[0], w_out.shape[1])
+    return y, x.new_empty(order.shape[0] if save else 0, w_in.shape[1])
+
+
+@_expert_mlp_backward.register_fake
+def _backward_shapes(*arguments: Any) -> list[Tensor]:
+    inputs, wanted = arguments[4:6]
+    chosen = (t for t, want in zip(inputs, wanted, strict=True) if want)
+    return [torch.empty_like(t) if t.ndim == 3 else t.new_empty(t.shape) for t in chosen]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    *differentiable, order, offsets, ctx.activation, ctx.backend, _ = inputs
+    ctx.wanted = [t is not None and t.requires_grad for t in differentiable]
+    ctx.save_for_backward(output[1], order, offsets, *differentiable)
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)  # Or autograd fills zeros the size of the first product.
+
+
+def _backward(ctx: Any, dy: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    saved, order, offsets, *inputs = ctx.saved_tensors
+    if dy is None:
+        return (None,) * 11
+    grads = _expert_mlp_backward(
+        dy, saved, order, offsets, inputs, ctx.wanted, ctx.activation, ctx.backend
+    )
+    remaining = iter(grads)
+    return *(next(remaining) if want else None for want in ctx.wanted), *[None] * 5
+
+
+_expert_mlp.register_autograd(_backward, setup_context=_save)

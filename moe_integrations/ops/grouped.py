@@ -1,0 +1,123 @@
+"""Matrix products in which each group of rows has its own weights."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from moe_backends import select
+from moe_backends.records import dense
+from moe_integrations._checks import check_int
+from moe_integrations.ops import standard
+from moe_integrations.ops.library import autocast, exporting_to_onnx, operator
+from moe_integrations.ops.tokens import offsets_of
+
+
+class GroupedLinear(nn.Module):
+    """A linear layer for each group: `weight [G, out, in]` and `bias [G, out]`.
+
+    With `scale_bias`, a row's bias is multiplied by its scale. That keeps a routing weight which
+    was applied before this layer, as `ScaledSwiGLU` does, equal to one applied after it.
+    """
+
+    def __init__(
+        self,
+        num_groups: int,
+        in_features: int,
+        out_features: int,
+        *,
+        bias: bool = True,
+        scale_bias: bool = False,
+        backend: str = "auto",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_int("num_groups", num_groups)
+        check_int("in_features", in_features)
+        check_int("out_features", out_features)
+        if scale_bias and not bias:
+            raise ValueError("scale_bias is True, which needs bias=True")
+        self.num_groups, self.in_features, self.out_features = num_groups, in_features, out_features
+        self.scale_bias, self.backend = scale_bias, backend
+        weight = torch.empty(num_groups, out_features, in_features, device=device, dtype=dtype)
+        self.weight = nn.Parameter(weight)
+        self.bias = nn.Parameter(weight.new_empty(num_groups, out_features)) if bias else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.uniform_(self.weight, -(self.in_features**-0.5), self.in_features**-0.5)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+    def forward(self, rows: Tensor, counts: Tensor, scales: Tensor | None = None) -> Tensor:
+        """rows [N, in] sorted by group, counts [G] that add up to N, scales [N] -> [N, out]."""
+        if rows.ndim != 2 or rows.shape[1] != self.in_features:
+            raise ValueError(
+                f"rows has shape {list(rows.shape)}; it must be [N, {self.in_features}]"
+            )
+        if counts.shape != (self.num_groups,):
+            raise ValueError(
+                f"counts has shape {list(counts.shape)}; it must be [{self.num_groups}]"
+            )
+        if (scales is not None) != self.scale_bias:
+            raise ValueError(
+                f"scale_bias is {self.scale_bias}; give scales if and only if it is True"
+            )
+        offsets = offsets_of(counts, rows.shape[0]).to(rows.device)
+        rows, weight = autocast(rows), autocast(self.weight)
+        bias = None if self.bias is None else autocast(self.bias)
+        if scales is None or bias is None:
+            return grouped_mm(rows, weight, offsets, bias, self.backend)
+        scaled_bias = grouped_mm(
+            scales.to(rows)[:, None], bias[..., None], offsets, None, self.backend
+        )
+        return grouped_mm(rows, weight, offsets, None, self.backend) + scaled_bias
+
+    def extra_repr(self) -> str:
+        sizes = f"{self.num_groups}, {self.in_features}, {self.out_features}"
+        return f"{sizes}, bias={self.bias is not None}"
+
+
+def grouped_mm(a: Tensor, w: Tensor, offsets: Tensor, bias: Tensor | None, backend: str) -> Tensor:
+    """a [N, in], w [G, out, in], offsets [G + 1], bias [G, out] -> [N, out]."""
+    if exporting_to_onnx():
+        return standard.grouped_mm(a, w, offsets, bias)
+    return _grouped_mm(a, dense(w), offsets, bias, backend)
+
+
+@operator
+def _grouped_mm(a: Tensor, w: Tensor, offsets: Tensor, bias: Tensor | None, backend: str) -> Tensor:
+    return select(a.device, backend).grouped_mm(a, w, offsets, bias)
+
+
+@operator
+def _grouped_weight_grad(a: Tensor, dy: Tensor, offsets: Tensor, backend: str) -> Tensor:
+    return select(a.device, backend).grouped_weight_grad(a, dy, offsets)
+
+
+_grouped_mm.register_fake(lambda a, w, *_: a.new_empty(a.shape[0], w.shape[1]))
+_grouped_weight_grad.register_fake(
+    lambda a, dy, offsets, _: a.new_empty(offsets.shape[0] - 1, dy.shape[1], a.shape[1])
+)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    a, w, offsets, bias, ctx.backend = inputs
+    ctx.wants_bias = bias is not None and bias.requires_grad
+    ctx.save_for_backward(a, w, offsets)
+
+
+def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    a, w, offsets = ctx.saved_tensors
+    da = dw = dbias = None
+    if ctx.needs_input_grad[0]:
+        da = _grouped_mm(dy, w.mT, offsets, None, ctx.backend)
+    if ctx.needs_input_grad[1]:
+        dw = _grouped_weight_grad(a, dy, offsets, ctx.backend)
+    if ctx.wants_bias:
+        dbias = _grouped_weight_grad(dy, a.new_ones(a.shape[0], 1), offsets, ctx.backend)[:, 0]
+    return da, dw, None, dbias, None
+
+
+_grouped_mm.register_autograd(_backward, setup_context=_save)

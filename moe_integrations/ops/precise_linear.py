@@ -1,0 +1,60 @@
+"""x Wᵀ in at least fp32, also under autocast. Backward keeps x as it came, not an fp32 copy."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moe_backends import select
+from moe_backends.records import sum_dtype
+from moe_integrations.ops.library import exporting_to_onnx, operator
+
+
+def precise_linear(x: Tensor, weight: Tensor, backend: str) -> Tensor:
+    """x [T, D], weight [E, D] -> [T, E]"""
+    if exporting_to_onnx():
+        return x.to(_dtype(x, weight)) @ weight.to(_dtype(x, weight)).T
+    return _precise_linear(x, weight, backend)
+
+
+def _dtype(a: Tensor, b: Tensor) -> torch.dtype:
+    return sum_dtype(torch.promote_types(a.dtype, b.dtype))
+
+
+def _one_group(x: Tensor) -> Tensor:
+    return torch.arange(2, device=x.device) * x.shape[0]
+
+
+@operator
+def _precise_linear(x: Tensor, weight: Tensor, backend: str) -> Tensor:
+    x, weight = x.to(_dtype(x, weight)), weight.to(_dtype(x, weight))
+    return select(x.device, backend).grouped_mm(x, weight[None], _one_group(x))
+
+
+@operator
+def _precise_weight_grad(x: Tensor, dy: Tensor, backend: str) -> Tensor:
+    return select(x.device, backend).grouped_weight_grad(x.to(dy.dtype), dy, _one_group(x))[0]
+
+
+_precise_linear.register_fake(
+    lambda x, weight, _: x.new_empty(x.shape[0], weight.shape[0], dtype=_dtype(x, weight))
+)
+_precise_weight_grad.register_fake(lambda x, dy, _: dy.new_empty(dy.shape[1], x.shape[1]))
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, weight, ctx.backend = inputs
+    ctx.save_for_backward(x, weight)
+
+
+def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    x, weight = ctx.saved_tensors
+    dx = dweight = None
+    if ctx.needs_input_grad[0]:
+        dx = _precise_linear(dy, weight.T, ctx.backend).to(x.dtype)
+    if ctx.needs_input_grad[1]:
+        dweight = _precise_weight_grad(x, dy, ctx.backend).to(weight.dtype)
+    return dx, dweight, None
+
+
+_precise_linear.register_autograd(_backward, setup_context=_save)

@@ -1,0 +1,1 @@
+"""Training on many ranks: layouts, gradient synchronisation, clipping, state and uneven ranks."""

@@ -1,0 +1,62 @@
+"""FSDP2 for experts: each rank's part is sharded further, over the ranks that hold that part."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from moe_integrations.parallel.attributes import changed
+from moe_integrations.parallel.tensors import sharded_layers
+
+
+def shard_over_replicas(
+    model: nn.Module, mesh_on: Callable[[str], DeviceMesh], options: dict[str, Any]
+) -> None:
+    """Collective. `options` are those of `fully_shard`."""
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard  # Slow to import.
+    from torch.distributed.tensor import Shard
+
+    # Routing weights come in with the tokens, and must stay in fp32.
+    policy = options.get("mp_policy", MixedPrecisionPolicy())
+    options = options | {"mp_policy": dataclasses.replace(policy, cast_forward_inputs=False)}
+    for layer, placement in sharded_layers(model):
+
+        def even_dim(parameter: nn.Parameter, replicas: int = placement.replicas) -> Shard:
+            """A rank may have fewer experts than replicas, so the first dimension may not do."""
+            return Shard(next((d for d, n in enumerate(parameter.shape) if n % replicas == 0), 0))
+
+        for module in (
+            layer.experts if isinstance(layer.experts, nn.ModuleList) else [layer.experts]
+        ):
+            if (first := next(module.parameters(), None)) is not None and not hasattr(
+                module, "unshard"
+            ):
+                mesh = mesh_on(first.device.type)
+                defaults: dict[str, Any] = {"shard_placement_fn": even_dim}
+                fully_shard(module, mesh=mesh, **defaults | options)
+
+
+@contextlib.contextmanager
+def kept_gathered(model: nn.Module) -> Iterator[None]:
+    """Collective. Inside, a forward pass runs none of FSDP2's collectives, and leaves no trace.
+
+    FSDP2 prefetches in backward by the list of forward calls, so unequal lists would hang later.
+    """
+    units: list[Any] = [module for module in model.modules() if hasattr(module, "unshard")]
+    with contextlib.ExitStack() as stack:
+        if units:
+            units[0]._get_fsdp_state()._lazy_init()  # Or the first unit to run becomes the root.
+        for unit in units:
+            unit.unshard()
+            stack.callback(unit.reshard)
+            state = unit._get_fsdp_state()
+            stack.enter_context(changed(state._comm_ctx, post_forward_order=[]))
+            groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+            for group in filter(None, groups):
+                stack.enter_context(
+                    changed(group, post_forward_mesh_info=None, _post_forward_indices=[])
+                )
+        yield

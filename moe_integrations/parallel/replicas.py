@@ -1,0 +1,63 @@
+"""Replicas of the experts average their gradients in a DDP of their own, beside the dense one."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_leaves
+
+from moe_integrations.layer.base import layers_in
+from moe_integrations.layer.moe import MoE
+from moe_integrations.parallel.tensors import local_modules
+
+
+class _Experts(nn.Module):
+    """Holds the experts' parameters. The dense model has run by now, so it passes the output on."""
+
+    def __init__(self, parameters: list[nn.Parameter]) -> None:
+        super().__init__()
+        self.experts = nn.ParameterList(parameters)
+
+    def forward(self, outputs: list[Tensor]) -> list[Tensor]:
+        return outputs
+
+
+class _Follower:
+    """A forward hook of the dense DDP, which makes the experts' DDP synchronise when it does."""
+
+    def __init__(self, experts: DistributedDataParallel) -> None:
+        self.experts = experts
+
+    def __call__(self, dense: DistributedDataParallel, _: object, output: Any) -> None:
+        outputs = [t for t in tree_leaves(output) if isinstance(t, Tensor) and t.requires_grad]
+        self.experts.require_backward_grad_sync = dense.require_backward_grad_sync
+        self.experts(outputs)
+        if outputs and not dense.require_backward_grad_sync:
+            # A pipeline runs every forward under no_sync, and arms DDP before its last backward.
+            def arm(_: Tensor) -> None:
+                if dense.require_backward_grad_sync:
+                    self.experts.reducer.prepare_for_backward(outputs)
+
+            torch.autograd.graph.register_multi_grad_hook(outputs, arm, mode="any")
+
+
+def follow(dense: DistributedDataParallel, group: ProcessGroup) -> None:
+    """Collective. From now on `group` averages the experts' gradients whenever `dense` syncs."""
+    modules = [m for layer in layers_in(dense, MoE).values() for m in local_modules(layer)]
+    parameters = [p for p in nn.ModuleList(modules).parameters() if p.requires_grad]
+    if is_followed(dense) or not parameters:
+        return
+    experts = DistributedDataParallel(
+        _Experts(parameters),
+        process_group=group,
+        bucket_cap_mb=dense.bucket_bytes_cap / 2**20,
+        find_unused_parameters=dense.find_unused_parameters,
+        gradient_as_bucket_view=dense.gradient_as_bucket_view,
+    )
+    dense.register_forward_hook(_Follower(experts))
+
+
+def is_followed(dense: DistributedDataParallel) -> bool:
+    return any(isinstance(hook, _Follower) for hook in dense._forward_hooks.values())

@@ -1,0 +1,77 @@
+"""Lets ranks evaluate or generate for different lengths of time."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from moe_integrations.collectives.groups import device_of
+from moe_integrations.exchange.header import Call, Headers
+from moe_integrations.exchange.server import Server
+from moe_integrations.exchange.sharded import ShardedExchange
+from moe_integrations.layer.base import ExpertLayer
+from moe_integrations.parallel.attributes import changed
+from moe_integrations.parallel.fsdp import kept_gathered
+from moe_integrations.parallel.tensors import sharded_layers
+
+
+@contextlib.contextmanager
+def serve_experts(model: nn.Module) -> Iterator[Callable[[], None]]:
+    """Collective. Inside, each rank makes any number of forward calls, without gradients.
+
+    A rank that leaves early keeps running its experts for the others until all have left. Before
+    any other collective inside, call the function that this yields: it serves until every rank
+    has called it. Under FSDP2 the weights stay gathered throughout.
+    """
+    layers: list[tuple[ExpertLayer, Any]] = [(la, la.exchange) for la, _ in sharded_layers(model)]
+    if len({exchange.placement for _, exchange in layers}) > 1:
+        raise ValueError("model has layers in different layouts; serve each part on its own")
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.no_grad())
+        if layers and layers[0][1].server is not None:  # Inside another serve_experts.
+            yield layers[0][1].server.wait_for_all
+            return
+        stack.enter_context(_without_dense_collectives(model))
+        if not layers:
+            yield lambda: None
+            return
+        placement = layers[0][1].placement
+        device = next((p.device for p in layers[0][0].parameters()), device_of(None))
+        server = Server(placement, [functools.partial(_run, *pair) for pair in layers], device)
+        for number, (_, exchange) in enumerate(layers):
+            stack.enter_context(changed(exchange, server=server, layer=number))
+        try:
+            yield server.wait_for_all
+        except Exception:
+            server.fail()
+            raise
+        server.wait_for_all()
+
+
+def _run(
+    layer: ExpertLayer,
+    exchange: ShardedExchange,
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    call: Call,
+    headers: Headers,
+) -> None:
+    exchange.run(x, ids, weights, layer, call, headers)()
+
+
+@contextlib.contextmanager
+def _without_dense_collectives(model: nn.Module) -> Iterator[None]:
+    """DDP broadcasts buffers in a forward pass, and FSDP2 gathers weights. Both stop meanwhile."""
+    with contextlib.ExitStack() as stack:
+        for module in model.modules():
+            if isinstance(module, DistributedDataParallel):
+                if module.will_sync_module_buffers():
+                    module._sync_buffers()
+                stack.enter_context(changed(module, require_forward_param_sync=False))
+        stack.enter_context(kept_gathered(model))
+        yield

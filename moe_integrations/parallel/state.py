@@ -1,0 +1,105 @@
+"""Weights and optimizer state as one process would have them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from moe_integrations.collectives.groups import from_every_rank, rank_in
+from moe_integrations.collectives.rooted import gather_to_rank0
+from moe_integrations.layer.base import parts_of, unwrapped
+from moe_integrations.layer.shard_state import SHARD_KEY
+from moe_integrations.parallel.tensors import Held, held_experts, sharded_layers, whole
+
+
+def full_state_dict(model: nn.Module) -> dict[str, Any]:
+    """Collective. On rank 0, a CPU copy of the state dict of one process; {} on the others.
+
+    Rank 0 is the first of the layout's mesh. The tensors are gathered one at a time.
+    """
+    held, root, state = held_experts(model), _is_root(model), {}
+    for name, value in model_state(model).items():
+        if isinstance(value, Tensor):
+            value = _gathered(name, whole(value), held.get(id(value)), root)
+        if root:
+            state[name] = value
+    return state
+
+
+def model_state(model: nn.Module) -> dict[str, Any]:
+    """The model's own parameters and buffers, by their one-process names."""
+    state = unwrapped(model).state_dict(keep_vars=True)
+    return {name: value for name, value in state.items() if name.split(".")[-1] != SHARD_KEY}
+
+
+def full_optimizer_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
+    """Collective. On rank 0, a CPU copy of the optimizer's one-process state dict; else {}."""
+    held, root, own = held_experts(model), _is_root(model), optimizer.state_dict()
+    state: dict[int, Any] = {}
+    for index, parameter in enumerate(parameters_of(optimizer)):
+        entries, how = own["state"].get(index, {}), held.get(id(parameter))
+        described = {
+            key: value.dtype if follows(key, value, parameter, how) else _on_cpu(value)
+            for key, value in entries.items()
+        }
+        if how is not None:  # A rank has no state for a module that another rank holds.
+            described = max(from_every_rank(described, how.placement.group("exchange")), key=len)
+        for key, value in described.items():
+            if isinstance(value, torch.dtype):
+                mine = entries[key] if key in entries else torch.zeros_like(parameter, dtype=value)
+                value = _gathered(key, whole(mine), how, root)
+            state.setdefault(index, {})[key] = value
+    return own | {"state": state} if root else {}
+
+
+def own_optimizer_state(
+    model: nn.Module, optimizer: Optimizer, full: dict[str, Any]
+) -> dict[str, Any]:
+    """This rank's part of a one-process optimizer state dict, ready for `load_state_dict`."""
+    held, state = held_experts(model), dict(full["state"])
+    for index, parameter in enumerate(parameters_of(optimizer)):
+        if index not in state or (how := held.get(id(parameter))) is None:
+            continue
+        cut = how.known_cut(f"parameter {index}")
+        state[index] = {
+            key: cut.take(value, how.part) if getattr(value, "shape", None) == cut.shape else value
+            for key, value in state[index].items()
+        }
+        if not cut.boxes(how.part):
+            del state[index]
+    return full | {"state": state}
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def follows(key: str, value: object, parameter: Tensor, how: Held | None) -> bool:
+    """Whether an optimizer's `value` has an element for each of the parameter's."""
+    if not isinstance(value, Tensor):
+        return False
+    if value.shape != parameter.shape and value.ndim and how and how.placement.exchange_size > 1:
+        raise ValueError(
+            f"The optimizer's {key!r} has shape {list(value.shape)} for experts of shape "
+            f"{list(parameter.shape)}; only an element-wise optimizer's state fits every layout"
+        )
+    return value.shape == parameter.shape
+
+
+def _is_root(model: nn.Module) -> bool:
+    return next((p.position for _, p in sharded_layers(model)), rank_in(None)) == 0
+
+
+def _on_cpu(value: Any) -> Any:
+    return whole(value).to("cpu", copy=True) if isinstance(value, Tensor) else value
+
+
+def _gathered(name: str, tensor: Tensor, how: Held | None, root: bool) -> Tensor | None:
+    if how is None:
+        return _on_cpu(tensor) if root else None
+    cut, placement = how.known_cut(name), how.placement
+    if placement.position >= placement.exchange_size:  # The first replica has it all.
+        return None
+    flat = gather_to_rank0(tensor.flatten(), placement.group("exchange"))
+    return None if flat is None else cut.join(flat.cpu(), parts_of(placement))

@@ -1,0 +1,61 @@
+"""Tells a model's sharded expert tensors from the rest, by module and never by a tag."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from moe_integrations.exchange.placement import Placement
+from moe_integrations.experts.cuts import Cut, Part
+from moe_integrations.layer.base import ExpertLayer, layers_in
+
+
+class Held(NamedTuple):
+    """How this rank holds a tensor of sharded experts. Some adapters' slices have no `cut`."""
+
+    placement: Placement
+    part: Part
+    cut: Cut | None
+
+    def known_cut(self, name: str) -> Cut:
+        if self.cut is None:
+            raise ValueError(
+                f"{name} is sliced in Tutel's way; save each rank's state_dict(), "
+                "and join the files with `moe checkpoint` or tutel.checkpoint.gather"
+            )
+        return self.cut
+
+
+def sharded_layers(model: nn.Module) -> list[tuple[ExpertLayer, Placement]]:
+    layers = layers_in(model, ExpertLayer).values()
+    return [(layer, layer.placement) for layer in layers if layer.placement is not None]
+
+
+def held_experts(model: nn.Module) -> dict[int, Held]:
+    """By the id of each tensor."""
+    return {
+        id(tensor): Held(placement, layer.part, layer.cuts.get(name))
+        for layer, placement in sharded_layers(model)
+        for name, tensor in layer.expert_tensors().items()
+        if name in layer.cuts or isinstance(tensor, nn.Parameter)
+    }
+
+
+def local_modules(layer: ExpertLayer) -> list[nn.Module]:
+    """The modules that compute this rank's experts."""
+    if isinstance(layer.experts, nn.ModuleList):
+        return [layer.experts[e] for e in layer.part.experts(layer.num_experts)]
+    return [layer.experts]
+
+
+def is_dtensor(tensor: object) -> bool:
+    return hasattr(tensor, "device_mesh")  # Importing DTensor takes most of a second.
+
+
+def local(tensor: Any) -> Tensor:
+    """This rank's elements of a tensor or DTensor, sharing their memory."""
+    return tensor.detach().to_local() if is_dtensor(tensor) else tensor.detach()
+
+
+def whole(tensor: Any) -> Tensor:
+    """All elements of a tensor or DTensor. For a DTensor it is a collective."""
+    return tensor.detach().full_tensor() if is_dtensor(tensor) else tensor.detach()

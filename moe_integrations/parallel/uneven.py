@@ -1,0 +1,113 @@
+"""Training when ranks have batches of different sizes, or different numbers of them."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Generic, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+from torch.utils._pytree import tree_leaves
+
+from moe_integrations.collectives.groups import device_of, rank_in, size_of
+from moe_integrations.layer.base import ExpertLayer, layers_in
+from moe_integrations.layer.moe import MoE
+from moe_integrations.parallel.attributes import changed
+from moe_integrations.parallel.tensors import held_experts, sharded_layers
+
+Batch = TypeVar("Batch")
+
+
+def rows_in(batch: Any) -> int:
+    """The length of the batch's first tensor."""
+    for leaf in tree_leaves(dict(batch) if hasattr(batch, "keys") else batch):
+        if isinstance(leaf, Tensor) and leaf.ndim:
+            return len(leaf)
+    raise ValueError(f"The batch, a {type(batch).__name__}, holds no tensor to count; give count=")
+
+
+class EvenBatches(Generic[Batch]):
+    """Wraps a rank's loader so that all ranks take the same number of steps.
+
+    Iterating is a collective. It yields (batch, weight): multiply the batch's mean loss by the
+    weight, before `add_aux_loss`, and the gradients are those of one process on the joined batches.
+    A rank that has run dry gets a filler batch with weight 0, in which `model` routes no token.
+
+    Args:
+        count: what a batch's loss is the mean over, by default its rows; for example its tokens.
+    """
+
+    def __init__(
+        self, loader: Iterable[Batch], model: nn.Module, count: Callable[[Batch], Any] = rows_in
+    ) -> None:
+        self.loader, self.model, self.count = loader, model, count
+        self.is_filler = False
+
+    def __iter__(self) -> Iterator[tuple[Batch, float]]:
+        for batch, weight, is_filler in in_step(self.loader, self.count, group_of(self.model)):
+            self.is_filler = is_filler
+            with filler_step(self.model) if is_filler else contextlib.nullcontext():
+                yield batch, weight
+        self.is_filler = False
+
+
+def group_of(model: nn.Module) -> ProcessGroup | None:
+    """All the ranks that run `model`."""
+    return next((placement.group("all") for _, placement in sharded_layers(model)), None)
+
+
+def in_step(
+    loader: Iterable[Batch], count: Callable[[Batch], Any], group: ProcessGroup | None
+) -> Iterator[tuple[Batch, float, bool]]:
+    """Collective. Yields (batch, weight, is it a filler) until no rank has a batch left."""
+    batches, size, nothing = iter(loader), size_of(group), object()
+    batch: Any = nothing
+    while True:
+        fresh: Any = next(batches, nothing)
+        own = 0.0 if fresh is nothing else float(count(fresh))
+        batch = batch if fresh is nothing else fresh
+        totals = torch.tensor(
+            [own, fresh is not nothing, batch is nothing],
+            dtype=torch.float64,
+            device=device_of(group),
+        )
+        if size > 1:
+            dist.all_reduce(totals, group=group)
+        total, ranks_with_a_batch, ranks_to_lend_to = totals.tolist()
+        if not ranks_with_a_batch:
+            return
+        if ranks_to_lend_to:
+            lent = _lend(None if batch is nothing else [batch], group)
+            batch = lent if batch is nothing else batch
+        yield batch, size * own / total if total else 0.0, fresh is nothing
+
+
+def _lend(batch: list[Any] | None, group: ProcessGroup | None) -> Any:
+    """The batch of the last rank that has one."""
+    lender = torch.tensor(-1 if batch is None else rank_in(group), device=device_of(group))
+    dist.all_reduce(lender, dist.ReduceOp.MAX, group)
+    box = list(batch or [None])
+    dist.broadcast_object_list(box, group=group, group_src=int(lender))
+    return box[0]
+
+
+@contextlib.contextmanager
+def filler_step(model: nn.Module) -> Iterator[None]:
+    """Inside, the MoE layers route no token, dense gradients are zero, and buffers do not last."""
+    held, layers = held_experts(model), layers_in(model, MoE).values()
+    of_layers = {id(b) for layer in layers_in(model, ExpertLayer).values() for b in layer.buffers()}
+    buffers = {name: b.clone() for name, b in model.named_buffers() if id(b) not in of_layers}
+    with contextlib.ExitStack() as stack:
+        for parameter in model.parameters():
+            if parameter.requires_grad and id(parameter) not in held:
+                # A weight of 0 is not enough: 0 · inf is NaN.
+                stack.enter_context(parameter.register_hook(torch.zeros_like))
+        for layer in layers:
+            stack.enter_context(changed(layer, idle=True))
+        try:
+            yield
+        finally:
+            for name, before in buffers.items():
+                if (buffer := model.get_buffer(name)).shape == before.shape:
+                    buffer.detach().copy_(before)

@@ -1,0 +1,88 @@
+"""One call from a model to a model that trains on all ranks."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.nn.parallel import DistributedDataParallel
+
+from moe_integrations.collectives.groups import device_of
+from moe_integrations.layer.base import layers_in
+from moe_integrations.layer.moe import MoE
+from moe_integrations.parallel.layout import Layout
+from moe_integrations.parallel.shard import shard_experts
+from moe_integrations.parallel.start import copy_from_rank0, materialize
+from moe_integrations.parallel.tensors import held_experts, is_dtensor
+
+
+def parallelize(
+    model: nn.Module,
+    expert_parallel: int | str = "auto",
+    expert_slices: int = 1,
+    *,
+    mesh: DeviceMesh | None = None,
+    fsdp: bool = False,
+    wrapper_options: Mapping[str, Any] | None = None,
+    **layout_options: Any,
+) -> nn.Module:
+    """Collective. `shard_experts`, then DistributedDataParallel for the dense weights.
+
+    Gradients are those of the mean over ranks of each rank's loss. `MoE` layers on the meta device
+    are allocated beside the other weights, each rank's own experts only.
+
+    Args:
+        fsdp: use FSDP2 instead, in place, for the dense weights and the experts' replicas.
+        wrapper_options: for DistributedDataParallel or `fully_shard`.
+        layout_options: for `shard_experts`.
+    """
+    if not fsdp and any(map(is_dtensor, model.parameters())):
+        raise ValueError("fsdp is False, but DDP cannot hold the model's DTensors; use fsdp=True")
+    layout = shard_experts(model, expert_parallel, expert_slices, mesh=mesh, **layout_options)
+    real = (p.device for p in model.parameters() if not p.is_meta)
+    materialize(model, next(real, device_of(None)), layout.group("all"))
+    if on_meta := [name for name, parameter in model.named_parameters() if parameter.is_meta]:
+        raise ValueError(f"{on_meta[0]} is on the meta device; only MoE layers may be")
+    if fsdp:
+        return fully_shard_model(model, layout, mesh, dict(wrapper_options or {}))
+    options = {"process_group": layout.group("data"), **(wrapper_options or {})}
+    for tensor in _dense_tensors(model) if layout.tensor_parallel > 1 else ():
+        copy_from_rank0(tensor, layout.group("tensor"))
+    ddp = DistributedDataParallel(model, **options)
+    layout.sync_replicas(ddp)
+    return ddp
+
+
+def fully_shard_model(
+    model: nn.Module, layout: Layout, mesh: DeviceMesh | None, options: dict[str, Any]
+) -> nn.Module:
+    """Collective. FSDP2, with units for each layer's experts, each block, and the rest."""
+    from torch.distributed.fsdp import fully_shard  # Slow to import.
+
+    for tensor in _dense_tensors(model):
+        copy_from_rank0(tensor, layout.group("all"))
+    layout.fully_shard_experts(model, **options)
+    if mesh is not None and mesh.mesh_dim_names and layout.tensor_parallel > 1:
+        if mesh.ndim != 2:
+            raise ValueError(
+                f"mesh has {mesh.ndim} dimensions; with fsdp and tensor_parallel it needs 2"
+            )
+        data_mesh = mesh[mesh.mesh_dim_names[0]]  # It must descend from the tensor-parallel mesh.
+    else:
+        data_mesh = layout.data_mesh(next(model.parameters()).device.type)
+    for block in _blocks(model):
+        fully_shard(block, mesh=data_mesh, **options)
+    return model
+
+
+def _dense_tensors(model: nn.Module) -> list[Any]:
+    held = held_experts(model)
+    return [t for t in (*model.parameters(), *model.buffers()) if id(t) not in held]
+
+
+def _blocks(model: nn.Module) -> list[nn.Module]:
+    """The entries of module lists that hold an MoE layer, innermost first, then the model."""
+    lists = layers_in(model, nn.ModuleList).values()
+    blocks = [block for modules in lists if layers_in(modules, MoE) for block in modules]
+    callable_blocks = [b for b in blocks if not isinstance(b, nn.ModuleList | nn.ModuleDict)]
+    return list(dict.fromkeys([*reversed(callable_blocks), model]))

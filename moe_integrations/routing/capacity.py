@@ -1,0 +1,27 @@
+"""Seats at the experts, and dropping the assignments that find none."""
+
+import torch
+from torch import Tensor
+
+from moe_integrations.ops import tokens as ops
+
+
+def capacity(factor: float, k: int, tokens: Tensor, experts: int) -> Tensor:
+    """⌈|factor| · k · tokens / experts⌉. Nothing is padded, so a limit and a size are the same."""
+    exact = tokens.double() * k / experts * abs(factor)
+    return (exact * (1 - 1e-12)).ceil()  # So that 1.1 · 10, which rounds up, is 11 and not 12.
+
+
+def seats(ids: Tensor, experts: int, priority: Tensor | None, backend: str) -> Tensor:
+    """ids [T, k] -> [T, k]: each assignment's place in its expert's queue, from 0.
+
+    All first choices come before any second. Among equals, tokens queue by descending
+    `priority [T]`, or else by position. The seat of an id of -1 means nothing.
+    """
+    if priority is not None:
+        queue = ops.top_k(priority[None], ids.shape[0], backend)[0]
+        queued = seats(ids[queue], experts, None, backend)
+        return torch.zeros_like(queued).index_put((queue,), queued)
+    plan = ops.sort(ids.T.reshape(-1, 1), experts, None, backend)
+    rows = plan.row_of_assignment().view(ids.shape[1], ids.shape[0]).T
+    return rows - plan.offsets[ids.clamp(min=0)]
