@@ -1,0 +1,28 @@
+# @package _global_
+# A small byte-level decoder with MoE blocks.
+
+data:
+  path: null  # A text file. By default, the reference text that ships with Python.
+  context: 64  # Bytes in a sequence.
+  batch_size: 32  # Sequences in a step, on all ranks together.
+
+model:
+  dim: 96
+  layers: 3
+  heads: 4
+  hidden_dim: 128
+  num_experts: 8
+  top_k: 2
+  backend: auto
+
+optimizer:
+  lr: 5.0e-3
+  weight_decay: 0.1
+  warmup_steps: 60
+
+trainer:
+  devices: null  # By default every GPU, or two CPU ranks.
+  max_steps: 1000
+  precision: 32-true
+  gradient_clip_val: 1.0
+  checkpoint_every: 500

@@ -1,0 +1,1 @@
+"""The `moe-train` and `moe` commands."""

@@ -1,0 +1,1 @@
+"""`moe bench`: the layer, timed beside its peers."""

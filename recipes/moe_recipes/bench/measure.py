@@ -1,0 +1,42 @@
+"""Timing and memory, the same way for every contender."""
+
+import ctypes
+import platform
+import time
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor, nn
+
+
+def warm_allocator() -> bool:
+    """Makes glibc keep freed memory, so that no contender pays for page faults. False elsewhere."""
+    if platform.libc_ver()[0] != "glibc":
+        return False
+    trim_threshold, mmap_max, libc = -1, -4, ctypes.CDLL(None)
+    return bool(libc.mallopt(mmap_max, 0) and libc.mallopt(trim_threshold, 2**31 - 1))
+
+
+def fastest_seconds(steps: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    """Runs the steps in turn, `rounds` times after a warm-up, and keeps each one's fastest."""
+    times: dict[str, list[float]] = {name: [] for name in steps}
+    for _ in range(rounds + 1):
+        for name, step in steps.items():
+            start = time.perf_counter()
+            step()
+            times[name].append(time.perf_counter() - start)
+    return {name: min(seconds[1:]) for name, seconds in times.items()}
+
+
+def saved_bytes(module: nn.Module, x: Tensor) -> int:
+    """What a forward pass keeps for backward, besides the input and the parameters."""
+    storages = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        module(x)
+    given = {tensor.untyped_storage().data_ptr() for tensor in (x, *module.parameters())}
+    return sum(storage.nbytes() for address, storage in storages.items() if address not in given)

@@ -1,0 +1,73 @@
+"""`moe COMMAND`. Each command imports what it needs when it runs, so `--help` is quick."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from moe_recipes.bench.shapes import SHAPES
+from moe_recipes.errors import one_line_errors
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message}\n")
+
+
+def _positive(text: str) -> int:
+    if not text.isdigit() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not an integer above 0")
+    return int(text)
+
+
+def _add_generate(commands: Any) -> None:
+    def run(**options: Any) -> None:
+        from moe_recipes.lm.generate import generate
+
+        print(generate(**options))
+
+    parser = commands.add_parser("generate", help="sample text from a checkpoint of moe-train")
+    parser.add_argument("checkpoint", type=Path, help="a .ckpt file, or the folder of a run")
+    parser.add_argument("--prompt", default="")
+    parser.add_argument("--length", type=int, default=300, help="bytes to add")
+    parser.add_argument("--temperature", type=float, default=0.8, help="0 takes the likeliest")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.set_defaults(run=run)
+
+
+def _add_bench(commands: Any) -> None:
+    def run(**options: Any) -> None:
+        from moe_recipes.bench.layer import compare
+
+        compare(**options)
+
+    parser = commands.add_parser("bench", help="time the layer beside transformers' MoE block")
+    dtypes = ["float32", "bfloat16"]
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--dtypes", nargs="+", choices=dtypes, default=dtypes)
+    parser.add_argument("--threads", type=_positive, default=1)
+    parser.add_argument("--rounds", type=_positive, default=5, help="the fastest one counts")
+    parser.add_argument("--backend", default="auto")
+    parser.set_defaults(run=run)
+
+
+def _add_doctor(commands: Any) -> None:
+    def run() -> None:
+        from moe_recipes.doctor import report
+
+        print("\n".join(report()))
+
+    parser = commands.add_parser(
+        "doctor", help="say which backends work here, and why others don't"
+    )
+    parser.set_defaults(run=run)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = _Parser(prog="moe", description="Tools of moe-integrations. Training is `moe-train`.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for add in (_add_generate, _add_bench, _add_doctor):
+        add(commands)
+    options = vars(parser.parse_args(arguments))
+    with one_line_errors("moe"):
+        options.pop("run")(**options)

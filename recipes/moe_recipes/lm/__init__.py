@@ -1,0 +1,1 @@
+"""The `lm` recipe: a small byte-level decoder with MoE blocks."""

@@ -1,0 +1,83 @@
+"""The LightningModule: data, loss and optimizer."""
+
+import dataclasses
+import math
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, TensorDataset
+from torchmetrics import SumMetric
+
+from moe_recipes.config import TrainConfig
+from moe_recipes.lm.checkpoint import KEY, describe
+from moe_recipes.lm.data import IGNORED, RandomWindows, consecutive_windows, load_bytes
+from moe_recipes.lm.model import Decoder
+
+
+class LanguageModel(pl.LightningModule):
+    def __init__(self, config: TrainConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.train_tokens, self.val_tokens = load_bytes(config.data.path, config.data.context)
+        self.decoder = Decoder(config.model)
+        self.val_nats, self.val_bytes = SumMetric(nan_strategy="disable"), SumMetric()
+
+    @property
+    def rank_batch_size(self) -> int:
+        return math.ceil(self.config.data.batch_size / self.trainer.world_size)
+
+    def train_dataloader(self) -> DataLoader[Any]:
+        batch, first = self.rank_batch_size * self.trainer.world_size, self.trainer.global_step
+        samples = range(first * batch, (first + self.config.trainer.max_steps) * batch)
+        windows = RandomWindows(
+            self.train_tokens, self.config.data.context, samples, self.config.seed
+        )
+        return DataLoader(windows, self.rank_batch_size)
+
+    def val_dataloader(self) -> DataLoader[Any]:
+        context, ranks = self.config.data.context, self.trainer.world_size
+        windows = consecutive_windows(self.val_tokens, context, multiple=ranks)
+        return DataLoader(TensorDataset(*windows), self.rank_batch_size)
+
+    def losses(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        """Nats for each target, and 0 for an ignored one."""
+        logits = self.decoder(inputs).flatten(0, 1)
+        return F.cross_entropy(logits, targets.flatten(), ignore_index=IGNORED, reduction="none")
+
+    def training_step(self, batch: tuple[Tensor, Tensor]) -> Tensor:
+        loss = self.losses(*batch).mean()
+        self.log("loss", loss, prog_bar=True)
+        return loss
+
+    def validation_step(self, batch: tuple[Tensor, Tensor]) -> None:
+        self.val_nats.update(self.losses(*batch))
+        self.val_bytes.update(batch[1] != IGNORED)
+
+    def on_validation_epoch_end(self) -> None:
+        self.log("val_loss", self.val_nats.compute() / self.val_bytes.compute())
+        self.val_nats.reset()
+        self.val_bytes.reset()
+
+    def configure_optimizers(self) -> Any:
+        options = self.config.optimizer
+        matrices = [p for p in self.parameters() if p.ndim > 1]
+        vectors = [p for p in self.parameters() if p.ndim <= 1]
+        groups: Any = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
+        optimizer = torch.optim.AdamW(
+            groups, options.lr, betas=(0.9, 0.95), weight_decay=options.weight_decay, fused=True
+        )
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: self.rate(step))
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+    def rate(self, step: int) -> float:
+        """A linear warm-up, then a cosine down to a tenth."""
+        warmup, steps = self.config.optimizer.warmup_steps, self.config.trainer.max_steps
+        if step <= warmup:
+            return (step + 1) / (warmup + 1)
+        return 0.55 + 0.45 * math.cos(math.pi * (step - warmup) / (steps - warmup))
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint[KEY] = describe(dataclasses.asdict(self.config.model), self.config.data.context)
