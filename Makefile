@@ -1,0 +1,40 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+KERNELS := $(wildcard backends/moe_backends/cpu/csrc/*)
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: train test lint test-asan
+
+# For example: make train ARGS="data.path=book.txt trainer.max_steps=3000"
+train: $(VENV)/installed
+	$(BIN)/moe-train $(ARGS)
+
+test: $(VENV)/installed-for-tests
+	$(BIN)/pytest $(ARGS)
+
+lint: $(VENV)/installed-for-tests
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(KERNELS)
+
+# The conformance suite on a copy of the kernels that is built with GCC's AddressSanitizer.
+test-asan: $(VENV)/installed-for-tests
+	rm -rf build/asan
+	CC=gcc CXX=g++ CPPFLAGS=-fsanitize=address LDFLAGS=-fsanitize=address \
+		$(BIN)/python setup.py --quiet build --build-lib build/asan/lib --build-temp build/asan/temp
+	nm -D build/asan/lib/moe_backends/cpu/_kernels_portable* | grep -q __asan_report
+	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=build/asan/lib $(BIN)/pytest -q --capture=sys tests/backends
+
+$(VENV)/installed: pyproject.toml setup.py constraints.txt $(KERNELS)
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) torch
+	$(PIP) --editable .
+	touch $@
+
+$(VENV)/installed-for-tests: $(VENV)/installed
+	$(PIP) --editable '.[test,lint]'
+	touch $@
