@@ -70,6 +70,11 @@ def check_plan(plan: Plan, groups: int | None, like: Tensor) -> None:
     check_offsets(plan.offsets, groups, plan.order.shape[0], like)
 
 
+def check_gather(x: Tensor, plan: Plan) -> None:
+    check_tensor("x", x, (plan.tokens, None), x)
+    check_plan(plan, None, x)
+
+
 def check_combine(rows: Tensor, plan: Plan, weights: Tensor | None) -> None:
     check_plan(plan, None, rows)
     check_tensor("rows", rows, (plan.order.shape[0], None), rows)

@@ -44,8 +44,7 @@ class Backend:
 
     def gather(self, x: Tensor, plan: Plan) -> Tensor:
         """x [T, D] -> [N, D]: each row's token, and zeros in the spare rows."""
-        checks.check_tensor("x", x, (plan.tokens, None), x)
-        checks.check_plan(plan, None, x)
+        checks.check_gather(x, plan)
         return reference.gather(x, plan)
 
     def combine(self, rows: Tensor, plan: Plan, weights: Tensor | None = None) -> Tensor:

@@ -52,6 +52,14 @@ class CpuBackend(Backend):
         self._call("moe_sort", ids.contiguous(), ids.numel(), groups, order, offsets)
         return self._trimmed(Plan(order, offsets, *ids.shape), rows)
 
+    def gather(self, x: Tensor, plan: Plan) -> Tensor:
+        if not x.is_cpu:
+            return super().gather(x, plan)
+        checks.check_gather(x, plan)
+        rows = x.index_select(0, plan.token_of_row())
+        rows[int(plan.offsets[-1]) :] = 0  # Reading the count is free here, and saves a pass.
+        return rows
+
     def combine(self, rows: Tensor, plan: Plan, weights: Tensor | None = None) -> Tensor:
         if not _has_kernel(rows):
             return super().combine(rows, plan, weights)

@@ -99,9 +99,9 @@ MOE_EXPORT int moe_grouped_mm(Index threads, Index bfloat16, const Index* offset
   return typed(bfloat16, [&](auto element) {
     using T = decltype(element);
     Team team(threads);
-    grouped_product<T, T>(team, {offsets, 0, groups},
-                          {static_cast<const T*>(input), weights->depth}, weights->as<const T>(),
-                          {{static_cast<T*>(output), weights->lines}, static_cast<const T*>(bias)});
+    grouped_product<T>(team, {offsets, 0, groups}, {static_cast<const T*>(input), weights->depth},
+                       weights->as<const T>(),
+                       {{static_cast<T*>(output), weights->lines}, static_cast<const T*>(bias)});
   });
 }
 

@@ -4,6 +4,8 @@
 // `pre`, the first product. Backward gathers x again and recomputes the activation.
 #pragma once
 
+#include <numeric>
+
 #include "activations.h"
 #include "grouped.h"
 
@@ -72,7 +74,7 @@ void expert_mlp_forward(const ExpertMlp<T>& mlp, Index threads, float* y, T* sav
     const Rows<T> pre =
         saved ? Rows<T>{saved, mlp.w_in.lines}.from(wave.first_row()) : unsaved.rows();
 
-    grouped_product<T, T>(team, wave, mlp.by_token(mlp.x, wave), mlp.w_in, {pre, mlp.bias_in});
+    grouped_product<T>(team, wave, mlp.by_token(mlp.x, wave), mlp.w_in, {pre, mlp.bias_in});
     for_each_row(threads, wave.rows(), [&](Index row) {
       const T* in = pre[row];
       T* out = hidden[row];
@@ -88,23 +90,56 @@ void expert_mlp_forward(const ExpertMlp<T>& mlp, Index threads, float* y, T* sav
   }
 }
 
-// One row of backward between the products. From `pre` and the unweighted `hidden_grad` it writes
-// the weighted hidden row and the gradient of `pre`, and returns the routing weight's gradient.
+// The sink of the hidden layer's gradient, which comes without the routing weight and is never
+// stored. It recomputes the activation, and writes the weighted hidden rows, the gradient of `pre`,
+// and each panel's share of the routing weight's gradient.
 template <class T>
-float backward_through_activation(Activation activation, Index hidden_dim, float weight,
-                                  const T* pre, const float* hidden_grad, T* hidden, T* pre_grad) {
-  Vec weight_grad{};
-  for_each_vector(hidden_dim, [&](Index column, Index count) {
-    const Activated activated = activate(activation, pre + column, hidden_dim, count);
-    const Vec grad = load(hidden_grad + column, count);
-    weight_grad += grad * activated.value;
-    store(hidden + column, weight * activated.value, count);
-    store(pre_grad + column, weight * grad * activated.by_gate, count);
-    if (is_gated(activation))
-      store(pre_grad + hidden_dim + column, weight * grad * activated.by_linear, count);
-  });
-  return sum_lanes(weight_grad);
-}
+struct ThroughActivation {
+  Activation activation;
+  Index hidden_dim;
+  const float* weights;
+  Rows<const T> pre;
+  Rows<T> hidden, pre_grad;
+  Rows<float> weight_grad_shares;
+
+  ThroughActivation of_group(Index, Index) const { return *this; }
+  ThroughActivation from(Index row, Index column) const {
+    return {activation,
+            hidden_dim,
+            weights + row,
+            pre.from(row, column),
+            hidden.from(row, column),
+            pre_grad.from(row, column),
+            weight_grad_shares.from(row, column / kPanelColumns)};
+  }
+
+  MOE_INLINE void prefetch(Index height, Index width) const {
+    prefetch_rows(hidden, {0, height}, {0, width});
+    for (Index half = 0; half <= is_gated(activation) * hidden_dim; half += hidden_dim) {
+      prefetch_rows(pre, {0, height}, {half, half + width});
+      prefetch_rows(pre_grad, {0, height}, {half, half + width});
+    }
+  }
+
+  MOE_INLINE void write(const Tile& tile, Index height, Index width) const {
+    for (Index row = 0; row < height; ++row) {
+      const float weight = weights[row];
+      const T* in = pre[row];
+      T *out = hidden[row], *in_grad = pre_grad[row];
+      Vec weight_grad{};
+      for_each_vector(width, [&](Index column, Index count) __attribute__((always_inline)) {
+        const Activated activated = activate(activation, in + column, hidden_dim, count);
+        const Vec grad = load(tile[row] + column, count);
+        weight_grad += grad * activated.value;
+        store(out + column, weight * activated.value, count);
+        store(in_grad + column, weight * grad * activated.by_gate, count);
+        if (is_gated(activation))
+          store(in_grad + hidden_dim + column, weight * grad * activated.by_linear, count);
+      });
+      *weight_grad_shares[row] = sum_lanes(weight_grad);
+    }
+  }
+};
 
 template <class T>
 float dot(const T* a, const T* b, Index size) {
@@ -126,10 +161,11 @@ void expert_mlp_backward(const ExpertMlp<T>& mlp, Index threads, Rows<const T> y
   Team team(threads);
   const Waves waves(mlp, threads);
   const Index hidden_dim = mlp.hidden_dim(), pre_dim = mlp.w_in.lines, output_dim = mlp.w_out.lines;
-  const ScratchRows<float> hidden_grad_scratch(waves.most_rows, hidden_dim);
+  const Index panels = divide_up(hidden_dim, kPanelColumns);
+  const ScratchRows<float> share_scratch(waves.most_rows, panels);
   const ScratchRows<T> hidden_scratch(waves.most_rows, hidden_dim);
   const ScratchRows<T> pre_grad_scratch(waves.most_rows, pre_dim);
-  const Rows<float> hidden_grad = hidden_grad_scratch.rows();
+  const Rows<float> shares = share_scratch.rows();
   const Rows<T> hidden = hidden_scratch.rows(), pre_grad = pre_grad_scratch.rows();
 
   for (const Groups wave : waves.all) {
@@ -137,17 +173,16 @@ void expert_mlp_backward(const ExpertMlp<T>& mlp, Index threads, Rows<const T> y
     const Rows<const T> pre = Rows<const T>{saved, pre_dim}.from(wave.first_row());
     const Rows<const T> output_grad = mlp.by_token(y_grad, wave);
 
-    grouped_product<float, T>(team, wave, output_grad, mlp.w_out.transpose(), {hidden_grad});
-    for_each_row(threads, wave.rows(), [&](Index row) {
-      float weight_grad =
-          backward_through_activation(mlp.activation, hidden_dim, weights[row], pre[row],
-                                      hidden_grad[row], hidden[row], pre_grad[row]);
-      if (!grads.weight_of_row) return;
-      if (mlp.bias_out)
-        weight_grad +=
-            dot(output_grad[row], mlp.bias_out + wave.group_of(row) * output_dim, output_dim);
-      grads.weight_of_row[wave.first_row() + row] = weight_grad;
-    });
+    grouped_product<T>(
+        team, wave, output_grad, mlp.w_out.transpose(),
+        ThroughActivation<T>{mlp.activation, hidden_dim, weights, pre, hidden, pre_grad, shares});
+    if (grads.weight_of_row)
+      for_each_row(threads, wave.rows(), [&](Index row) {
+        float sum = std::accumulate(shares[row], shares[row] + panels, 0.f);
+        if (mlp.bias_out)
+          sum += dot(output_grad[row], mlp.bias_out + wave.group_of(row) * output_dim, output_dim);
+        grads.weight_of_row[wave.first_row() + row] = sum;
+      });
 
     if (grads.w_out)
       grouped_weight_grad<T>(team, wave, hidden, output_grad, shaped_like(mlp.w_out, grads.w_out));

@@ -5,31 +5,29 @@
 
 namespace moe {
 
-// One group's rows times some lines of its weights. `destination.bias` is [groups, lines].
-template <class Out, class T>
+// One group's rows times some lines of its weights.
+template <class T, class Sink>
 void multiply_group(Rows<const T> input, Stack<const T> weights, Index group, Range rows,
-                    Range columns, Destination<Out, T> destination, Workspace& workspace) {
+                    Range columns, Sink sink, Workspace& workspace) {
   if (rows.size() <= 0) return;
-  if (destination.bias) destination.bias += group * weights.lines;
   multiply(Operand<T>{input.from(rows.begin)}, weights[group].from(columns.begin),
            {rows.size(), columns.size(), weights.depth},
-           destination.from(rows.begin, columns.begin), workspace);
+           sink.of_group(group, weights.lines).from(rows.begin, columns.begin), workspace);
 }
 
-// destination[row] = weights[group of row] · input[row]
-template <class Out, class T>
+// sink[row] = weights[group of row] · input[row]. A bias is [groups, lines].
+template <class T, class Sink = Destination<T, T>>
 void grouped_product(Team& team, Groups groups, Rows<const T> input, Stack<const T> weights,
-                     Destination<Out, T> destination) {
+                     Sink sink) {
   const auto groups_met = [&](Index parts) { return divide_up(groups.count(), parts); };
-  team.cover(groups.rows(), weights.lines, groups_met,
-             [&](Index part, Index parts, Range columns, Workspace& workspace) {
-               for_each_share(groups, part, parts, [&](Index group, Share share) {
-                 const Range all = groups.rows_of(group), mine = share.of(all.size());
-                 multiply_group(input, weights, group,
-                                {all.begin + mine.begin, all.begin + mine.end}, columns,
-                                destination, workspace);
-               });
-             });
+  const auto work = [&](Index part, Index parts, Range columns, Workspace& workspace) {
+    for_each_share(groups, part, parts, [&](Index group, Share share) {
+      const Range all = groups.rows_of(group), mine = share.of(all.size());
+      const Range rows{all.begin + mine.begin, all.begin + mine.end};
+      multiply_group(input, weights, group, rows, columns, sink, workspace);
+    });
+  };
+  team.cover(groups.rows(), weights.lines, groups_met, work);
 }
 
 // The rows of a group whose token is in `tokens`. Tokens ascend within a group.

@@ -53,7 +53,7 @@ void copy_squares(Rows<const T> source, Index rows, Index columns, Place place) 
         square[lane] = Reader::read(starts + r, column, rows_left - r, columns_left);
       }
       if (column * sizeof(T) % kCacheLine == 0)
-        for (Index r = kRows; r < 2 * kRows; ++r) __builtin_prefetch(starts[r] + column, 0, 2);
+        for (Index r = kRows; r < 2 * kRows; ++r) __builtin_prefetch(starts[r] + column);
       if (Flip) transpose(square);
       const Index j = column / Reader::kColumnsPerWord;
 #pragma GCC unroll 16

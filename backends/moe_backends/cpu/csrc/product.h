@@ -17,7 +17,16 @@ struct Workspace {
   Buffer<Tile> tiles{kUnfinishedTiles};
 };
 
-// Where a product goes: rows = (add ? rows : 0) + product + bias_scales[row] · bias.
+// Fetches a block ahead of its use. Gathered rows lie anywhere, so the processor cannot guess them.
+template <class T>
+MOE_INLINE void prefetch_rows(Rows<T> rows, Range which, Range columns) {
+  for (Index row = which.begin; row < which.end; ++row)
+    for (Index column = columns.begin; column < columns.end; column += kCacheLine / sizeof(T))
+      __builtin_prefetch(rows[row] + column);
+}
+
+// A sink takes the finished tiles of a product. This is the usual one:
+// rows = (add ? rows : 0) + product + bias_scales[row] · bias.
 template <class Out, class T>
 struct Destination {
   Rows<Out> rows;
@@ -30,10 +39,12 @@ struct Destination {
             bias_scales ? bias_scales + row : nullptr, add};
   }
 
+  Destination of_group(Index group, Index lines) const {
+    return {rows, bias ? bias + group * lines : nullptr, bias_scales, add};
+  }
+
   MOE_INLINE void prefetch(Index height, Index width) const {
-    for (Index row = 0; row < height; ++row)
-      for (Index column = 0; column < width; column += kCacheLine / sizeof(Out))
-        __builtin_prefetch(rows[row] + column, 1);
+    prefetch_rows(rows, {0, height}, {0, width});
   }
 
   MOE_INLINE void write(const Tile& tile, Index height, Index width) const {
@@ -54,19 +65,11 @@ struct Shape {
   Index rows, columns, depth;
 };
 
-// Gathered rows lie anywhere, so the processor cannot guess the next ones.
-template <class T>
-MOE_INLINE void prefetch_rows(Rows<const T> rows, Range which, Range columns) {
-  for (Index row = which.begin; row < which.end; ++row)
-    for (Index column = columns.begin; column < columns.end; column += kCacheLine / sizeof(T))
-      __builtin_prefetch(rows[row] + column, 0, 2);
-}
-
 // Multiplies one block whose right operand fits the panels. Between the first and the last block
 // of the depth, the fp32 sums wait in the workspace.
-template <class Out, class T>
+template <class T, class Sink>
 void multiply_block(Operand<T> left, Operand<T> right, Shape shape, bool first, bool last,
-                    Destination<Out, T> destination, Workspace& workspace) {
+                    Sink sink, Workspace& workspace) {
   const Index words = words_in<T>(shape.depth);
   const Panels panels{workspace.panels.get(), round_up(words, kLanes)};
   pack_right(right, shape.columns, shape.depth, panels);
@@ -84,7 +87,7 @@ void multiply_block(Operand<T> left, Operand<T> right, Shape shape, bool first, 
       const Range next_rows{next, std::min(shape.rows, next + kTileRows)};
       for (Index column = 0; column < shape.columns; column += kPanelColumns) {
         const Index width = std::min(kPanelColumns, shape.columns - column);
-        const auto target = destination.from(strip + row, column);
+        const auto target = sink.from(strip + row, column);
         if (last) target.prefetch(height, width);
         if (!left.transposed)  // A share of the next tile's rows with each panel.
           prefetch_rows(left.rows, next_rows,
@@ -105,12 +108,13 @@ inline Index even_step(Index n, Index most, Index unit) {
                    : round_up(divide_up(n, divide_up(n, most)), unit);
 }
 
-// destination[row, column] = Σ left[row, k] · right[column, k]. The order of each sum depends on
+// sink[row, column] = Σ left[row, k] · right[column, k]. The order of each sum depends on
 // the depth alone, so any split of the rows and columns over threads gives the same bits.
-template <class Out, class T>
-void multiply(Operand<T> left, Operand<T> right, Shape shape, Destination<Out, T> destination,
-              Workspace& workspace) {
-  const Index depth_step = even_step(shape.depth, kBlockWords * kPerWord<T>, kLanes * kPerWord<T>);
+template <class T, class Sink>
+void multiply(Operand<T> left, Operand<T> right, Shape shape, Sink sink, Workspace& workspace) {
+  // A transposed left operand is packed again for each block of columns, so those are made wider.
+  const Index most_words = left.transposed ? kBlockWords / 2 : kBlockWords;
+  const Index depth_step = even_step(shape.depth, most_words * kPerWord<T>, kLanes * kPerWord<T>);
   const Index column_step =
       even_step(shape.columns, kPanelsWords / words_in<T>(depth_step), kPanelColumns);
   const Index rows_that_can_wait = kUnfinishedTiles / (column_step / kPanelColumns) * kTileRows;
@@ -124,7 +128,7 @@ void multiply(Operand<T> left, Operand<T> right, Shape shape, Destination<Out, T
                           std::min(column_step, shape.columns - column),
                           std::min(depth_step, shape.depth - k)};
         multiply_block(left.from(row, k), right.from(column, k), block, k == 0,
-                       k + depth_step >= shape.depth, destination.from(row, column), workspace);
+                       k + depth_step >= shape.depth, sink.from(row, column), workspace);
       }
 }
 

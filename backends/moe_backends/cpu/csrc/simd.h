@@ -136,12 +136,6 @@ MOE_INLINE void for_each_vector(Index columns, Work work) {
   if (column < columns) work(column, columns - column);
 }
 
-MOE_INLINE float sum_lanes(Vec value) {
-  float sum = 0;
-  for (int lane = 0; lane < kLanes; ++lane) sum += value[lane];
-  return sum;
-}
-
 // a[First], b[First], a[First + 1], b[First + 1], ...
 template <int First, int... Lane>
 MOE_INLINE Vec zip(Vec a, Vec b, std::integer_sequence<int, Lane...>) {
@@ -150,6 +144,13 @@ MOE_INLINE Vec zip(Vec a, Vec b, std::integer_sequence<int, Lane...>) {
 #else
   return __builtin_shuffle(a, b, Bits{(First + Lane / 2 + Lane % 2 * kLanes)...});
 #endif
+}
+
+MOE_INLINE float sum_lanes(Vec value) {
+  constexpr auto lanes = std::make_integer_sequence<int, kLanes>{};
+  for (int round = 0; round < __builtin_ctz(kLanes); ++round)
+    value = zip<0>(value, value, lanes) + zip<kLanes / 2>(value, value, lanes);
+  return value[0];
 }
 
 // Zipping the upper half of a square with the lower, log2(kLanes) times, transposes it.
