@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.distributed import ProcessGroup
 
+_TAG = 0x4D6F45  # Keeps our messages apart from a user's on the same group.
+
 
 def start_all_to_all(
     rows: Tensor, send: Sequence[int], receive: Sequence[int], group: ProcessGroup | None
@@ -57,18 +59,45 @@ class Transfer:
         return _Wait.apply(self._ticket, self._flight)
 
 
+def _start_pairwise(
+    rows: Tensor, send: Sequence[int], receive: Sequence[int], group: ProcessGroup | None
+) -> tuple[Tensor, list[Any]]:
+    """An all-to-all on gloo that uses both directions of a link at once.
+
+    gloo sends only after the receiver's go-ahead. Its own all-to-all posts the send first, so the
+    go-ahead for the other direction waits behind that data. Here all receives are posted first.
+    """
+    me, rows = dist.get_rank(group), rows.detach().contiguous()
+    received = rows.new_empty(sum(receive), *rows.shape[1:])
+    inbox, outbox = received.split(list(receive)), rows.split(list(send))
+    peers = [(me + step) % len(send) for step in range(1, len(send))]
+    works = [dist.irecv(inbox[r], group=group, group_src=r, tag=_TAG) for r in peers if receive[r]]
+    works += [dist.isend(outbox[r], group=group, group_dst=r, tag=_TAG) for r in peers if send[r]]
+    inbox[me].copy_(outbox[me])
+    return received, works
+
+
 class _Flight:
     """What the two nodes share. It holds a buffer only while that is in the air."""
 
     def __init__(
         self, send: Sequence[int], receive: Sequence[int], group: ProcessGroup | None
     ) -> None:
-        self.send, self.receive, self.group = send, receive, group
-        self.in_air: list[tuple[Tensor, dist.Work]] = []
+        self._counts, self._group = (send, receive), group
+        self._in_air: list[tuple[Tensor, list[Any]]] = []
+
+    def take_off(self, rows: Tensor, homeward: bool) -> None:
+        send, receive = self._counts[::-1] if homeward else self._counts
+        if rows.is_cpu and "cpu:gloo" in dist.get_backend_config(self._group):
+            self._in_air.append(_start_pairwise(rows, send, receive, self._group))
+        else:
+            received, work = start_all_to_all(rows, send, receive, self._group)
+            self._in_air.append((received, [work]))
 
     def land(self) -> Tensor:
-        received, work = self.in_air.pop()
-        work.wait()
+        received, works = self._in_air.pop()
+        for work in works:
+            work.wait()
         return received
 
 
@@ -76,7 +105,7 @@ class _Start(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, flight: _Flight, grad_scale: float) -> Tensor:
         ctx.flight, ctx.grad_scale = flight, grad_scale
-        flight.in_air.append(start_all_to_all(rows, flight.send, flight.receive, flight.group))
+        flight.take_off(rows, homeward=False)
         return rows.new_empty(0)
 
     @staticmethod
@@ -99,5 +128,5 @@ class _Wait(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         (ticket,), flight = ctx.saved_tensors, ctx.flight
-        flight.in_air.append(start_all_to_all(grad, flight.receive, flight.send, flight.group))
+        flight.take_off(grad, homeward=True)
         return torch.zeros_like(ticket), None

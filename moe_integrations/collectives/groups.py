@@ -3,6 +3,7 @@
 import contextlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -27,6 +28,12 @@ def device_of(group: ProcessGroup | None) -> torch.device:
     if accelerator is None or not dist.is_initialized() or "cpu" in dist.get_backend_config(group):
         return torch.device("cpu")
     return torch.device(accelerator.type, torch.accelerator.current_device_index())
+
+
+def world_timeout() -> timedelta | None:
+    """For a new group, which would otherwise wait for torch's default time."""
+    world: Any = dist.group.WORLD
+    return getattr(getattr(world._get_backend(device_of(None)), "options", None), "_timeout", None)
 
 
 def from_every_rank(value: T, group: ProcessGroup | None) -> list[T]:

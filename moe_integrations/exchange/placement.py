@@ -7,7 +7,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from moe_integrations.collectives.groups import device_of
+from moe_integrations.collectives.groups import world_timeout
 
 # Groups cannot be copied or pickled, so layers look them up. They go when their world goes.
 _groups: "weakref.WeakKeyDictionary[Any, dict[Any, ProcessGroup]]" = weakref.WeakKeyDictionary()
@@ -102,9 +102,7 @@ class Placement:
                 f"This shard of the experts is one of ranks {self.ranks[0]} to {self.ranks[-1]}, "
                 f"but the world has {dist.get_world_size()} ranks"
             )
-        # A new group would wait for torch's default time, not for the world's.
-        options = getattr(dist.group.WORLD._get_backend(device_of(None)), "options", None)  # type: ignore[union-attr]
-        timeout = getattr(options, "_timeout", None)
+        timeout = world_timeout()
         if len(self.ranks) < dist.get_world_size():
             return dist.new_group(self.members(kind), timeout, use_local_synchronization=True)
         every = sorted({self._members(kind, position) for position in range(len(self.ranks))})

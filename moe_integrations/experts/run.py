@@ -56,6 +56,6 @@ def _connected(module: nn.Module, rows: Tensor, output: Tensor) -> Tensor:
         )
     if len(rows) > 0:
         return output
-    return output + sum(
-        t.flatten()[:0].sum().to(output.dtype) for t in (rows, *module.parameters())
-    )
+    # FSDP2 has put its shards back by now, and reaches them by hooks of its own.
+    inputs = (rows, *(p for p in module.parameters() if not hasattr(p, "device_mesh")))
+    return output + sum(t.flatten()[:0].sum().to(output.dtype) for t in inputs)

@@ -53,9 +53,9 @@ class ExpertLayer(nn.Module):
         self, x: Tensor, ids: Tensor, weights: Tensor, rows: int | None, slices: Slices | None
     ) -> Tensor:
         """x [T, D], local ids and weights [T, k] -> [T, D_out]. `rows` bounds the live ids."""
-        local = self.part.experts(self.num_experts)
+        experts, local = self._local_experts()
         return run_experts(
-            self.experts,
+            experts,
             x,
             sort(ids, len(local), rows, self.backend),
             weights,
@@ -64,6 +64,10 @@ class ExpertLayer(nn.Module):
             weigh_input=self.weigh_input,
             backend=self.backend,
         )
+
+    def _local_experts(self) -> tuple[nn.Module, range]:
+        """The module to run, and which of its experts are here."""
+        return self.experts, self.part.experts(self.num_experts)
 
     def _outside_graph_if_sharded(self, function: Function) -> Function:
         """A sharded exchange sizes its buffers on the host, so it cannot be compiled."""

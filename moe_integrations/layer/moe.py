@@ -222,8 +222,7 @@ class MoE(ExpertLayer):
         check_number("capacity_factor", factor)
         if factor == 0:
             return routing.ids
-        scores = routing.weights if routing.probs is None else routing.probs
-        priority = scores.amax(1) if self.seat_by == "score" else None
+        priority = routing.top_scores() if self.seat_by == "score" else None
         seat = seats(routing.ids, self.num_experts, priority, self.backend)
         return routing.ids.where(seat < capacity(factor, k, real.sum(), self.num_experts), -1)
 

@@ -50,7 +50,7 @@ def init_distributed(
         bind_numa: keep this rank on the cores of one NUMA node, in order of local rank.
     """
     check_number("timeout_minutes", timeout_minutes, 0)
-    rank, size, local_rank = _ranks()
+    rank, size, local_rank = launched_ranks()
     if bind_numa:
         bind_to_numa_node(local_rank, local_size() or size)
     device = _device(device_type, local_rank)
@@ -68,7 +68,8 @@ def init_distributed(
     return World(dist.get_rank(), dist.get_world_size(), local_rank, device)
 
 
-def _ranks() -> tuple[int, int, int]:
+def launched_ranks() -> tuple[int, int, int]:
+    """(rank, world size, rank within the host), from the environment."""
     for launcher, (rank, size, local_rank) in _LAUNCHERS.items():
         # A batch script has SLURM's rank too, but only srun's tasks have a step.
         if rank not in os.environ or (launcher == "SLURM" and size not in os.environ):

@@ -40,7 +40,7 @@ def full_optimizer_state(model: nn.Module, optimizer: Optimizer) -> dict[str, An
     for index, parameter in enumerate(parameters_of(optimizer)):
         entries, how = own["state"].get(index, {}), held.get(id(parameter))
         described = {
-            key: value.dtype if follows(key, value, parameter, how) else _on_cpu(value)
+            key: value.dtype if follows(key, value, parameter, how) else on_cpu(value)
             for key, value in entries.items()
         }
         if how is not None:  # A rank has no state for a module that another rank holds.
@@ -91,13 +91,13 @@ def _is_root(model: nn.Module) -> bool:
     return next((p.position for _, p in sharded_layers(model)), rank_in(None)) == 0
 
 
-def _on_cpu(value: Any) -> Any:
+def on_cpu(value: Any) -> Any:
     return whole(value).to("cpu", copy=True) if isinstance(value, Tensor) else value
 
 
 def _gathered(name: str, tensor: Tensor, how: Held | None, root: bool) -> Tensor | None:
     if how is None:
-        return _on_cpu(tensor) if root else None
+        return on_cpu(tensor) if root else None
     cut, placement = how.known_cut(name), how.placement
     if placement.position >= placement.exchange_size:  # The first replica has it all.
         return None

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -37,7 +38,8 @@ def _check(layer: ExpertLayer) -> None:
         return
     if ddp is not None and parameter.requires_grad:
         averaged = id(parameter) in map(id, ddp._module_parameters)
-        if averaged and placement.exchange_size > 1:
+        peers = set(dist.get_process_group_ranks(ddp.process_group)) if averaged else set()
+        if len(peers.intersection(placement.members("exchange"))) > 1:
             raise ValueError(
                 "DistributedDataParallel has overwritten this rank's experts with rank 0's. Build "
                 "the model again and use parallelize(model), or shard the module that DDP wraps"

@@ -18,6 +18,10 @@ class Routing(NamedTuple):
     load: Tensor | None = None  # [..., E]: the chance of being chosen under fresh noise.
     max_assignments: int | None = None  # A bound on the live ids, if most are -1. It saves memory.
 
+    def top_scores(self) -> Tensor:
+        """[...]: each token's largest probability or, without those, its largest weight."""
+        return (self.weights if self.probs is None else self.probs).amax(-1)
+
 
 def flattened(routing: Routing, x: Tensor, experts: int, trusted: bool) -> Routing:
     """Checks a routing of x [..., D], and gives it one row for each token."""

@@ -175,16 +175,16 @@ def test_reset_parameters_from_the_meta_device():
 
 
 def counted(rank):
-    layer, rows, real = layer_with("built-in", 8, top_k=6), [], dist.all_to_all_single
+    layer, rows, real = layer_with("built-in", 8, top_k=6), [], dist.isend
     y = layer(tokens(3, 0))  # Its graph outlives the sharding.
     shard_experts(layer)
 
-    def spy(output, sent, *arguments, **options):
+    def spy(sent, *arguments, **options):
         if sent.shape[1:] == (DIM,):
             rows.append(len(sent))
-        return real(output, sent, *arguments, **options)
+        return real(sent, *arguments, **options)
 
-    dist.all_to_all_single = spy
+    dist.isend = spy
     layer.ledger.close()
     add_aux_loss(layer, loss_of(layer(tokens(10, rank)))).backward()
     assert y.grad_fn is not None
@@ -192,7 +192,7 @@ def counted(rank):
 
 
 def test_a_token_travels_once_to_each_rank():
-    assert run_ranks(2, counted) == [20, 20]  # Not 10 × 6.
+    assert run_ranks(2, counted) == [10, 10]  # Not once for each of its experts there.
 
 
 def copied(rank):

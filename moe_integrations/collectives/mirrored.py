@@ -1,0 +1,25 @@
+"""A differentiable collective, made from two plain ones."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Step = Callable[[Tensor], Tensor]
+
+
+def mirrored(tensor: Tensor, there: Step, back: Step) -> Tensor:
+    """`there(tensor)`, whose gradient goes through `back`."""
+    return _Mirrored.apply(tensor, there, back)
+
+
+class _Mirrored(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, there: Step, back: Step) -> Tensor:
+        ctx.there, ctx.back = there, back
+        return there(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return mirrored(grad, ctx.back, ctx.there), None, None
