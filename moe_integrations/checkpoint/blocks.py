@@ -1,0 +1,100 @@
+"""The blocks of a one-process tensor that a rank holds, and planners that store them."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed.checkpoint import DefaultLoadPlanner, DefaultSavePlanner
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    MetadataIndex,
+    TensorProperties,
+)
+from torch.distributed.checkpoint.planner import (
+    LoadPlan,
+    SavePlan,
+    TensorWriteData,
+    WriteItem,
+    WriteItemType,
+)
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+
+from moe_integrations.experts.cuts import Cut, Part
+from moe_integrations.parallel.tensors import Held, is_dtensor, local
+
+
+class Blocks(NamedTuple):
+    """Views of a rank's tensor, by where each starts in the one-process tensor of `shape`."""
+
+    shape: torch.Size
+    views: dict[torch.Size, Tensor]
+
+    def chunks(self) -> list[ChunkStorageMetadata]:
+        return [ChunkStorageMetadata(start, view.shape) for start, view in self.views.items()]
+
+    def copied_to_cpu(self) -> "Blocks":
+        return self._replace(
+            views={at: view.to("cpu", copy=True) for at, view in self.views.items()}
+        )
+
+
+def blocks_of(name: str, tensor: Any, how: Held | None) -> Blocks:
+    """Two cuts may lie on top of each other: the experts' own, then a DTensor's."""
+    cut = Cut(tuple(tensor.shape), expert=(0, 1)) if how is None else how.known_cut(name)
+    data, views = local(tensor), {}
+    origin = tensor.__create_chunk_list__()[0].offsets if is_dtensor(tensor) else [0] * data.ndim
+    for in_full, in_own in cut.boxes(Part() if how is None else how.part):
+        start, index = [], []
+        for full, own, offset, size in zip(in_full, in_own, origin, data.shape, strict=True):
+            low = max(own.start, offset)
+            high = max(low, min(own.stop, offset + size))
+            start.append(full.start + low - own.start)
+            index.append(slice(low - offset, high - offset))
+        if (view := data[tuple(index)]).numel() or not math.prod(cut.shape):
+            views[torch.Size(start)] = view
+    return Blocks(torch.Size(cut.shape), views)
+
+
+class BlockSavePlanner(DefaultSavePlanner):
+    """Of a block that several ranks hold, the lowest rank's copy is written."""
+
+    def __init__(self, tensors: dict[str, Blocks]) -> None:
+        super().__init__(dedup_save_to_lowest_rank=True)
+        self._tensors = tensors
+
+    def create_local_plan(self) -> SavePlan:
+        items = [
+            WriteItem(
+                MetadataIndex(name, chunk.offsets),
+                WriteItemType.SHARD,
+                tensor_data=TensorWriteData(chunk, TensorProperties(view.dtype), blocks.shape),
+            )
+            for name, blocks in self._tensors.items()
+            for chunk, view in zip(blocks.chunks(), blocks.views.values(), strict=True)
+        ]
+        return SavePlan(items, planner_data={})
+
+    def lookup_object(self, index: MetadataIndex) -> Tensor:
+        return self._tensors[index.fqn].views[index.offset or torch.Size()].contiguous()
+
+
+class BlockLoadPlanner(DefaultLoadPlanner):
+    """Reads straight into the views, whatever blocks were stored."""
+
+    def __init__(self, tensors: dict[str, Blocks]) -> None:
+        super().__init__()
+        self._tensors = tensors
+
+    def create_local_plan(self) -> LoadPlan:
+        stored: Any = self.metadata and self.metadata.state_dict_metadata
+        return LoadPlan(
+            [
+                item
+                for name, blocks in self._tensors.items()
+                for item in create_read_items_for_chunk_list(name, stored[name], blocks.chunks())
+            ]
+        )
+
+    def lookup_tensor(self, index: MetadataIndex) -> Tensor:
+        return self._tensors[index.fqn].views[index.offset or torch.Size()]

@@ -1,0 +1,85 @@
+"""What a model and its optimizers put in a checkpoint, by parameter name."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from moe_integrations.checkpoint.blocks import Blocks, blocks_of
+from moe_integrations.parallel.state import follows, model_state, on_cpu, parameters_of
+from moe_integrations.parallel.tensors import held_experts
+
+Optimizers = Optimizer | Iterable[Optimizer]
+
+
+def state_key(optimizer: int, parameter: str, entry: str) -> str:
+    return f"optimizer.{optimizer}.{parameter}.{entry}"
+
+
+class Contents:
+    """A rank's view of a model and its optimizers."""
+
+    def __init__(self, model: nn.Module, optimizers: Optimizers) -> None:
+        self.optimizers = [optimizers] if isinstance(optimizers, Optimizer) else list(optimizers)
+        self.state, self.held = model_state(model), held_experts(model)
+        self._names = {id(value): name for name, value in reversed(self.state.items())}
+        for name, value in self.state.items():
+            if isinstance(value, Tensor) and value.is_meta:
+                raise ValueError(f"{name} is on the meta device; allocate it first, with to_empty")
+        for optimizer in self.optimizers:
+            if any(id(parameter) not in self._names for parameter in parameters_of(optimizer)):
+                raise ValueError("optimizers hold a parameter that is not in model; give its owner")
+
+    def name_of(self, parameter: Tensor) -> str:
+        return self._names[id(parameter)]
+
+    def blocks(self, tensor: Tensor, like: Tensor) -> Blocks:
+        """The blocks of `tensor`, which is cut as the model's tensor `like` is."""
+        return blocks_of(self.name_of(like), tensor, self.held.get(id(like)))
+
+    def model_blocks(self) -> dict[str, Blocks]:
+        tensors = {name: t for name, t in self.state.items() if isinstance(t, Tensor)}
+        return {f"model.{name}": self.blocks(t, t) for name, t in tensors.items()}
+
+    def to_save(self) -> tuple[dict[str, Blocks], dict[str, Any]]:
+        """The tensors that may be sharded, and this rank's entries for the manifest."""
+        tensors, described = self.model_blocks(), []
+        for number, optimizer in enumerate(self.optimizers):
+            saved = optimizer.state_dict()
+            groups = [
+                {key: on_cpu(value) for key, value in group.items() if not key.startswith("param")}
+                for group in saved["param_groups"]
+            ]
+            group_of = [i for i, group in enumerate(saved["param_groups"]) for _ in group["params"]]
+            entries = {}
+            for index, parameter in enumerate(parameters_of(optimizer)):
+                name, small, elementwise = self.name_of(parameter), {}, []
+                for key, value in saved["state"].get(index, {}).items():
+                    if follows(key, value, parameter, self.held.get(id(parameter))):
+                        tensors[state_key(number, name, key)] = self.blocks(value, parameter)
+                        elementwise.append(key)
+                    else:
+                        small[key] = on_cpu(value)
+                options = groups[group_of[index]]
+                entries[name] = {"options": options, "values": small, "tensors": elementwise}
+            described.append(entries)
+        others = {
+            name: value for name, value in self.state.items() if not isinstance(value, Tensor)
+        }
+        return tensors, {"model": others, "optimizers": described}
+
+
+def merged(entries: list[dict[str, Any]]) -> dict[str, Any]:
+    """The manifest entries of all ranks as one. Pipeline stages, for one, hold different names."""
+    model: dict[str, Any] = {}
+    optimizers: list[dict[str, Any]] = [
+        {} for _ in range(max(len(e["optimizers"]) for e in entries))
+    ]
+    for entry in entries:
+        model = entry["model"] | model
+        for known, theirs in zip(optimizers, entry["optimizers"], strict=False):
+            for name, state in theirs.items():
+                if name not in known or not (known[name]["values"] or known[name]["tensors"]):
+                    known[name] = state
+    return {"model": model, "optimizers": optimizers}

@@ -1,0 +1,235 @@
+"""A checkpoint does not know its layout, and a bad one changes nothing."""
+
+import os
+import pickle
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+from torch import nn
+
+from moe_integrations import MoE, add_aux_loss, balance_on_step, full_state_dict, parallelize
+from moe_integrations.checkpoint import folder, load_checkpoint, save_checkpoint
+from moe_integrations.routing import Router
+from moe_recipes import cli
+from tests.models import DIM, KINDS, Net, assert_same, layer_with, loss_of, tokens
+from tests.parallel.test_any_layout import Stage
+from tests.ranks import run_ranks
+
+SAMPLE = Path(__file__).parents[1] / "samples" / "checkpoint-v1"
+
+
+def build(kind, seed):
+    torch.manual_seed(seed)
+    router = Router(DIM, 12, bias_rate=0.02, dtype=torch.float64)
+    return nn.Sequential(nn.Linear(DIM, DIM).double(), layer_with(kind, 12, seed, router=router))
+
+
+def optimizers_of(model, lr):
+    named = dict(model.named_parameters())
+    experts = [named.pop(name) for name in list(named) if "experts" in name]
+    groups = [{"params": experts[:1]}, {"params": experts[1:], "lr": lr / 2}]
+    return [torch.optim.AdamW(groups, lr), torch.optim.SGD(named.values(), lr, momentum=0.9)]
+
+
+def train(model, optimizers, steps, rank=0, ranks=1):
+    with balance_on_step(model, optimizers[0]):
+        for step in steps:
+            x = tokens(13, step).tensor_split(ranks)[rank]
+            add_aux_loss(model, ranks * loss_of(model(x))).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+
+
+def first_half(rank, ranks, kind, options, path):
+    model = parallelize(build(kind, 0), **options)
+    train(model, optimizers := optimizers_of(model, 0.05), range(2), rank, ranks)
+    saving = save_checkpoint(path, model, optimizers, extra={"step": 2 + rank}, background=True)
+    train(model, optimizers, range(7, 9), rank, ranks)  # Not part of it.
+    saving.result()
+
+
+def second_half(rank, ranks, kind, options, path):
+    model = build(kind, 1) if options is None else parallelize(build(kind, 1), **options)
+    extra = load_checkpoint(path, model, optimizers := optimizers_of(model, 9.0))
+    train(model, optimizers, range(extra["step"], 4), rank, ranks)
+    return full_state_dict(model)
+
+
+SLICED = [
+    (2, {"expert_parallel": 1, "expert_slices": 2}),
+    (4, {"expert_parallel": 1, "expert_slices": 4}),
+    (4, {"expert_parallel": 1, "expert_slices": 2, "fsdp": True}),
+]
+
+
+@pytest.mark.parametrize(
+    ("kind", "ranks", "options"),
+    [
+        *((kind, 3, {}) for kind in KINDS),
+        ("built-in", 3, {"expert_parallel": 1, "expert_slices": 3}),
+        ("built-in", 6, {"expert_parallel": 1, "expert_slices": 2, "fsdp": True}),
+    ],
+    ids=str,
+)
+def test_training_goes_on_in_any_layout_as_if_never_stopped(kind, ranks, options, tmp_path):
+    train(unstopped := build(kind, 0), optimizers_of(unstopped, 0.05), range(4))
+    assert unstopped[1].router.selection_bias.any()
+    run_ranks(ranks, first_half, ranks, kind, options, tmp_path)
+    assert_same(second_half(0, 1, kind, None, tmp_path), unstopped.state_dict())
+    layouts = [(2, {}), (4, {}), (4, {"expert_parallel": 2, "fsdp": True})]
+    for size, layout in layouts + SLICED * (kind == "built-in"):
+        state = run_ranks(size, second_half, size, kind, layout, tmp_path)[0]
+        assert_same(state, unstopped.state_dict())
+
+
+def stages(rank, path):
+    mesh = dist.device_mesh.init_device_mesh("cpu", (2, 2), mesh_dim_names=("pp", "dp"))
+    stage = parallelize(Stage(rank // 2), mesh=mesh["dp"])
+    save_checkpoint(path, stage)
+    load_checkpoint(path, stage)
+
+
+def test_pipeline_stages_make_one_checkpoint_that_merges(tmp_path, capsys):
+    run_ranks(4, stages, tmp_path / "saved")
+    cli.main(["checkpoint", "merge", str(tmp_path / "saved"), str(tmp_path / "one.safetensors")])
+    assert_same(load_file(tmp_path / "one.safetensors"), dict(Net().state_dict()), 0)
+    cli.main(["checkpoint", "inspect", str(tmp_path / "saved")])
+    assert "'layers.1.experts.w_in' [24, 48, 7] float64, blocks: 4" in capsys.readouterr().out
+
+
+def test_format_1_opens():
+    layer = MoE(2, 2, 2)
+    optimizer = torch.optim.AdamW(layer.parameters())
+    assert load_checkpoint(SAMPLE, layer, optimizer) == {"step": 1}
+    assert layer.experts.w_in.flatten().tolist() == list(range(16))
+    assert optimizer.param_groups[0]["lr"] == 0
+    state = optimizer.state[layer.experts.w_in]
+    assert state["step"] == 1
+    torch.testing.assert_close(state["exp_avg"], layer.experts.w_in.detach() / 10)
+
+
+class Counter(nn.Linear):
+    count = 0
+
+    def get_extra_state(self):
+        return {"count": self.count}
+
+    def set_extra_state(self, state):
+        self.count = state["count"]
+
+
+def test_tied_weights_extra_state_and_saving_over_a_checkpoint(tmp_path):
+    def model():
+        layers = nn.Sequential(Counter(2, 2), nn.Linear(2, 2), nn.BatchNorm1d(2))
+        layers[1].weight = layers[0].weight
+        return layers
+
+    save_checkpoint(tmp_path, model())
+    saved, loaded = model(), model()
+    saved[0].count = 5
+    saved(torch.randn(3, 2))
+    save_checkpoint(tmp_path, saved)
+    load_checkpoint(tmp_path, loaded)
+    assert_same(loaded.state_dict(), saved.state_dict(), 0)
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+class Payload:
+    def __init__(self, marker):
+        self.marker = marker
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.marker),)
+
+
+def cut_short(file):
+    file.write_bytes(file.read_bytes()[:-40])
+
+
+def newer(file):
+    torch.save(torch.load(file, weights_only=True) | {"version": 2}, file)
+
+
+DAMAGE = {
+    "truncated data": ("*/__1_0.distcp", cut_short, "is truncated"),
+    "missing data": ("*/__1_0.distcp", Path.unlink, "is missing"),
+    "truncated metadata": ("*/.metadata", cut_short, "Cannot read"),
+    "truncated manifest": ("manifest.pt", cut_short, "is damaged"),
+    "no manifest": ("manifest.pt", Path.unlink, "is not a checkpoint"),
+    "foreign": ("manifest.pt", lambda file: torch.save({"a": 1}, file), "is not the manifest"),
+    "newer": ("manifest.pt", newer, "has format 2"),
+    "code in the metadata": (
+        "*/.metadata",
+        lambda file: file.write_bytes(pickle.dumps(Payload(file.with_name("ran")))),
+        "would run posix.mkdir",
+    ),
+    "code in the manifest": (
+        "manifest.pt",
+        lambda file: torch.save(Payload(file.with_name("ran")), file),
+        "would run code",
+    ),
+}
+
+
+def damaged(rank, path, damage):
+    glob, spoil, message = DAMAGE[damage]
+    save_checkpoint(path / "good", parallelize(Net(1)))
+    file = path / "bad" / next((path / "good").glob(glob)).relative_to(path / "good")
+    if rank == 1:  # Only this rank sees the damage.
+        shutil.copytree(path / "good", path / "bad")
+        spoil(file)
+    model = parallelize(Net())
+    with pytest.raises(ValueError, match=message) as raised:
+        load_checkpoint(path / ("good", "bad")[rank], model)
+    assert str(file) in str(raised.value)
+    assert not file.with_name("ran").exists()
+    assert_same(full_state_dict(model), {} if rank else Net().state_dict(), 0)
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_bad_checkpoint_raises_on_every_rank_and_names_the_file(damage, tmp_path):
+    run_ranks(2, damaged, tmp_path, damage)
+
+
+def test_what_does_not_fit_is_refused(tmp_path):
+    layer = MoE(3, 4, 2, bias=True)
+    save_checkpoint(path := tmp_path / "saved", layer, torch.optim.SGD(layer.experts.parameters()))
+    for message, *arguments in [
+        (r"w_in has shape \[2, 8, 3\].*needs \[2, 10, 3\]", MoE(3, 5, 2, bias=True)),
+        ("has no model.shared.w_in", MoE(3, 4, 2, bias=True, shared_hidden_dim=1)),
+        ("bias_in.*which the model lacks", MoE(3, 4, 2)),
+        ("did not hold router.weight", layer, torch.optim.SGD(layer.parameters())),
+        ("is on the meta device", MoE(3, 4, 2, device="meta")),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            load_checkpoint(path, *arguments)
+    with pytest.raises(TypeError, match="extra holds an object"):
+        save_checkpoint(path, layer, extra=Payload(tmp_path / "ran"))
+    with pytest.raises(ValueError, match="holds 'saved' and no checkpoint"):
+        save_checkpoint(tmp_path, layer)
+
+
+def killed(rank, path, victim, moment):
+    save_checkpoint(path, parallelize(Net(0)), extra="old")
+    model = parallelize(Net(1))
+    if rank == victim:
+        owner, name = {"writing": (os, "fsync"), "committing": (Path, "replace")}[moment]
+        setattr(owner, name, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+    with pytest.raises((RuntimeError, OSError)):
+        save_checkpoint(path, model, extra="new")
+
+
+@pytest.mark.parametrize(("victim", "moment"), [(0, "writing"), (1, "writing"), (0, "committing")])
+def test_a_kill_during_a_save_leaves_the_previous_checkpoint(victim, moment, tmp_path):
+    assert run_ranks(2, killed, tmp_path, victim, moment, may_die=[victim])[victim] == "exit -9"
+    net = Net(2)
+    assert load_checkpoint(tmp_path, net) == "old"
+    assert_same(net.state_dict(), Net(0).state_dict(), 0)
+    save_checkpoint(tmp_path, net)
+    assert len([path for path in tmp_path.iterdir() if path.name != folder.MANIFEST]) == 1
