@@ -36,18 +36,27 @@ def _add_generate(commands: Any) -> None:
 
 
 def _add_bench(commands: Any) -> None:
-    def run(**options: Any) -> None:
-        from moe_recipes.bench.layer import compare
+    def run(link: int | None, shapes: list[str] | None, **options: Any) -> None:
+        from moe_recipes.bench import exchange, layer
 
-        compare(**options)
+        if link is None:
+            layer.compare(shapes or list(SHAPES), **options)
+        else:
+            exchange.compare(link, shapes or ["fine"], **options)
 
     parser = commands.add_parser("bench", help="time the layer beside transformers' MoE block")
     dtypes = ["float32", "bfloat16"]
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES)
     parser.add_argument("--dtypes", nargs="+", choices=dtypes, default=dtypes)
     parser.add_argument("--threads", type=_positive, default=1)
     parser.add_argument("--rounds", type=_positive, default=5, help="the fastest one counts")
     parser.add_argument("--backend", default="auto")
+    parser.add_argument(
+        "--link",
+        type=_positive,
+        metavar="MBIT",
+        help="instead, time the exchange between two network namespaces on a link of this speed",
+    )
     parser.set_defaults(run=run)
 
 
@@ -63,10 +72,36 @@ def _add_doctor(commands: Any) -> None:
     parser.set_defaults(run=run)
 
 
+def _add_checkpoint(commands: Any) -> None:
+    def run(action: str, **options: Any) -> None:
+        from moe_recipes import checkpoints
+
+        getattr(checkpoints, action.replace("-", "_"))(**options)
+
+    parser = commands.add_parser("checkpoint", help="inspect, merge, and convert from or to Tutel")
+    parser.set_defaults(run=run)
+    actions = parser.add_subparsers(required=True, dest="action")
+    inspect = actions.add_parser("inspect", help="list what a checkpoint holds")
+    merge = actions.add_parser("merge", help="write its weights to one safetensors file")
+    to_tutel = actions.add_parser("to-tutel", help="write its weights to Tutel's per-rank files")
+    from_tutel = actions.add_parser("from-tutel", help="make one from Tutel's per-rank files")
+    for action in (inspect, merge, to_tutel):
+        action.add_argument("checkpoint", type=Path, help="a folder that save_checkpoint wrote")
+    to_tutel.add_argument("outputs", help="a path with {rank} and perhaps {size}")
+    from_tutel.add_argument("inputs", help="a path with {rank} and perhaps {size}")
+    for action in (merge, from_tutel):
+        action.add_argument("output", type=Path)
+    for action in (to_tutel, from_tutel):
+        action.add_argument("--ranks", type=_positive, required=True, help="Tutel's world size")
+        action.add_argument("--namespace", default="", help="the state dict's place, as in a/b")
+    from_tutel.add_argument("--num-experts", type=int, default=0, help="if the files do not tell")
+    from_tutel.add_argument("--keep-names", action="store_true", help="for the Tutel adapter")
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = _Parser(prog="moe", description="Tools of moe-integrations. Training is `moe-train`.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for add in (_add_generate, _add_bench, _add_doctor):
+    for add in (_add_generate, _add_bench, _add_doctor, _add_checkpoint):
         add(commands)
     options = vars(parser.parse_args(arguments))
     with one_line_errors("moe"):

@@ -1,0 +1,1 @@
+"""Tutel's checkpoint files: one for each rank."""

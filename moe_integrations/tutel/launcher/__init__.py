@@ -1,0 +1,1 @@
+"""Tutel's launcher for MPI."""
