@@ -32,21 +32,21 @@ def add_aux_loss(model: nn.Module, loss: Tensor, *, scale: float = 1.0) -> Tenso
         value, tied = layer.ledger.close()
         if value is not None:
             total = total + (scale * value).to(loss.device, sum_dtype(loss.dtype))
-            ties[layer.ledger] = tied
+            ties[layer.ledger] = tied, scale / (layer.ledger.later_weight or 1.0)
     if ties and torch.is_grad_enabled():
-        total.requires_grad_().register_hook(lambda grad: _hand_over(grad.sum() * scale, ties))
+        total.requires_grad_().register_hook(lambda grad: _hand_over(grad.sum(), ties))
     return total
 
 
-def _hand_over(gradient: Tensor, ties: dict[Ledger, int]) -> None:
+def _hand_over(gradient: Tensor, ties: dict[Ledger, tuple[int, float]]) -> None:
     """At the start of backward: gives the ledgers the gradient of their losses, until its end."""
-    for ledger in ties:
-        ledger.gradient, ledger.ties_passed = gradient.detach(), 0
+    for ledger, (_, scale) in ties.items():
+        ledger.gradient, ledger.ties_passed = gradient.detach() * scale, 0
 
     def end() -> None:
         for ledger in ties:
             ledger.end_backward()
-        if any(ledger.ties_passed < tied for ledger, tied in ties.items()):
+        if any(ledger.ties_passed < tied for ledger, (tied, _) in ties.items()):
             warnings.warn(
                 "This backward pass missed a call of an MoE layer, so its auxiliary loss gave no "
                 "gradient. Make the loss depend on that call's output, or use torch.no_grad().",

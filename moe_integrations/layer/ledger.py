@@ -34,6 +34,7 @@ class Ledger:
         self.last: tuple[Tensor, Tensor] | None = None  # The last call's sums and losses.
         self.gradient: Tensor | None = None  # Set for the length of a backward pass.
         self.ties_passed = 0
+        self.later_weight = 1.0  # What a trainer will multiply this rank's whole loss by.
         self.step_sums: dict[int, Tensor] = {}  # By router, since the last optimizer step;
         self.earlier_sums: dict[int, Tensor] = {}  # and as the last backward pass left them.
         self._value: Tensor | None = None

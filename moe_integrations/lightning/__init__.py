@@ -1,5 +1,8 @@
 """Expert parallelism for Lightning: `Trainer(strategy=MoEStrategy())`, or `strategy="moe"`."""
 
+from moe_integrations.lightning.callbacks.aux_loss import AuxLoss
+from moe_integrations.lightning.callbacks.replica_check import ReplicaCheck
+from moe_integrations.lightning.callbacks.routing_monitor import RoutingMonitor
 from moe_integrations.lightning.strategy import MoEStrategy
 
-__all__ = ["MoEStrategy"]
+__all__ = ["AuxLoss", "MoEStrategy", "ReplicaCheck", "RoutingMonitor"]

@@ -1,94 +1,311 @@
 """The strategy. It only calls the library at the right moments."""
 
-from collections.abc import Mapping
+import contextlib
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import lightning.pytorch as pl
+from lightning.pytorch.callbacks import WeightAveraging
+from lightning.pytorch.overrides.distributed import prepare_for_backward
 from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
-from lightning.pytorch.utilities.types import STEP_OUTPUT
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from moe_integrations.layer.aux_loss import add_aux_loss, balance_on_step
+from moe_integrations._checks import check_choice, check_int
+from moe_integrations.checkpoint import load_checkpoint, save_checkpoint
+from moe_integrations.checkpoint.folder import Stored
+from moe_integrations.collectives.groups import failing_together, from_every_rank, require_same
+from moe_integrations.lightning.callbacks.aux_loss import AuxLoss
+from moe_integrations.lightning.launcher import GatheringLauncher
+from moe_integrations.lightning.loaders import evened, remove_padding
+from moe_integrations.lightning.lockstep import Lockstep, weighted_later
+from moe_integrations.lightning.refusals import refuse_what_cannot_work
+from moe_integrations.parallel import state
+from moe_integrations.parallel.attributes import changed
 from moe_integrations.parallel.clip import clip_grad_norm_
 from moe_integrations.parallel.layout import Layout
+from moe_integrations.parallel.overflow import spread_overflow
+from moe_integrations.parallel.replicas import follower_of
 from moe_integrations.parallel.shard import shard_experts
 from moe_integrations.parallel.start import materialize
-from moe_integrations.parallel.state import (
-    full_optimizer_state,
-    full_state_dict,
-    own_optimizer_state,
-    parameters_of,
-)
+from moe_integrations.parallel.tensors import is_dtensor, local
+from moe_integrations.parallel.uneven import rows_in
+from moe_integrations.parallel.wrap import fully_shard_model
+
+_FOLDER = "moe_sharded_checkpoint"  # In a loaded checkpoint: where its tensors are.
 
 
 class MoEStrategy(DDPStrategy):
-    """DDP for the dense weights and expert parallelism for every `MoE` layer.
+    """Expert parallelism for every `MoE` layer, with the results of one process.
 
-    It adds the auxiliary loss, clips by the norm of one process, and writes an ordinary checkpoint
-    that holds every expert. The first two arguments are those of `shard_experts`, and the others
-    those of `DDPStrategy`.
+    Args:
+        expert_parallel, expert_slices, slice_mode, chunks, two_level, ranks_per_node: the layout,
+            as for `shard_experts`.
+        fsdp: FSDP2 instead of DDP, for the dense weights and the experts' replicas.
+        tensor_parallel: runs of this many ranks get the same batches. The module's `device_mesh`
+            is then ("dp", "tp"), for `configure_model`.
+        checkpoint: "full", one ordinary file, or "sharded", a folder that each rank writes to.
+        count: what a training batch's loss is the mean over; by default its rows.
+        pad_samplers: let a DistributedSampler repeat samples to even out the ranks, as under DDP.
+        ddp_options: those of `DDPStrategy`.
     """
 
     strategy_name = "moe"
 
     def __init__(
-        self, expert_parallel: int | str = "auto", expert_slices: int = 1, **ddp_options: Any
+        self,
+        expert_parallel: int | str = "auto",
+        expert_slices: int = 1,
+        *,
+        slice_mode: str = "auto",
+        chunks: int = 1,
+        two_level: bool = False,
+        ranks_per_node: int | None = None,
+        fsdp: bool = False,
+        tensor_parallel: int = 1,
+        checkpoint: str = "full",
+        count: Callable[[Any], Any] | None = None,
+        pad_samplers: bool = False,
+        **ddp_options: Any,
     ) -> None:
         super().__init__(**ddp_options)
-        self.expert_parallel, self.expert_slices = expert_parallel, expert_slices
+        check_choice("checkpoint", checkpoint, ["full", "sharded"])
+        check_int("tensor_parallel", tensor_parallel)
+        if fsdp and (
+            unused := list(self._ddp_kwargs) + ["ddp_comm_hook"] * bool(self._ddp_comm_hook)
+        ):
+            raise ValueError(f"fsdp is True, so there is no DDP to take {unused}")
+        self._layout_options: dict[str, Any] = {
+            "expert_parallel": expert_parallel,
+            "expert_slices": expert_slices,
+            "slice_mode": slice_mode,
+            "chunks": chunks,
+            "two_level": two_level,
+            "ranks_per_node": ranks_per_node,
+        }
+        self._fsdp, self._tensor_parallel = fsdp, tensor_parallel
+        self._sharded_checkpoints = checkpoint == "sharded"
+        self._count, self._pad_samplers = count or rows_in, pad_samplers
+        self._mesh: DeviceMesh | None = None
+        self._lockstep: Lockstep | None = None
+        self._run: contextlib.ExitStack | None = None
         self.layout: Layout | None = None
+
+    @property
+    def is_filler(self) -> bool:
+        """Whether this rank's batch only keeps it in step, and counts for nothing."""
+        return self._lockstep is not None and self._lockstep.is_filler
 
     @property
     def _module(self) -> pl.LightningModule:
         assert self.lightning_module is not None
         return self.lightning_module
 
-    def setup(self, trainer: pl.Trainer) -> None:
-        self.layout = shard_experts(self._module, self.expert_parallel, self.expert_slices)
+    # Setting up and tearing down
+
+    def _configure_launcher(self) -> None:
+        super()._configure_launcher()
+        if self._start_method != "popen":
+            self._launcher = GatheringLauncher(self, start_method=self._start_method)
+
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        if self.world_size % self._tensor_parallel:
+            raise ValueError(
+                f"tensor_parallel is {self._tensor_parallel}; it must divide the {self.world_size} ranks"
+            )
+        if self._tensor_parallel > 1:
+            shape = (self.world_size // self._tensor_parallel, self._tensor_parallel)
+            self._mesh = self._mesh or init_device_mesh(
+                self.root_device.type, shape, mesh_dim_names=("dp", "tp")
+            )
+            self._module._device_mesh = self._mesh
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        ranks = super().distributed_sampler_kwargs
+        return {name: value // self._tensor_parallel for name, value in ranks.items()}
+
+    def _shard(self) -> Layout:
+        """Collective, and safe to repeat. It comes before anything is loaded into the module."""
+        refuse_what_cannot_work(self._module.trainer, self._fsdp, self._sharded_checkpoints)
+        mesh: dict[str, Any] = {"mesh": self._mesh, "tensor_parallel": "tp"} if self._mesh else {}
+        for model in (*self._averaged_models(), self._module):
+            self.layout = shard_experts(model, **self._layout_options | mesh)
         materialize(self._module, self.root_device, None)
-        self.precision_plugin.clip_grad_by_norm = self._clip_by_norm  # type: ignore[method-assign]
+        assert self.layout is not None
+        return self.layout
+
+    def _averaged_models(self) -> list[nn.Module]:
+        trainer: Any = self._module.trainer
+        averaging = (c for c in trainer.callbacks if isinstance(c, WeightAveraging))
+        return [c._average_model.module for c in averaging if c._average_model is not None]
+
+    def setup(self, trainer: Any) -> None:
+        self._lockstep = Lockstep(trainer, self._shard(), self._count)
+        has_aux_loss = any(isinstance(callback, AuxLoss) for callback in trainer.callbacks)
+        ours = [self._lockstep] if has_aux_loss else [AuxLoss(), self._lockstep]
+        clipping = {
+            "clip_grad_by_norm": self._clip_by_norm,
+            "clip_grad_by_value": self._clip_by_value,
+        }
+        self._run = run = contextlib.ExitStack()
+        run.enter_context(changed(trainer, callbacks=[*ours, *trainer.callbacks]))
+        run.enter_context(changed(self.precision_plugin, **clipping))
+        run.enter_context(self._lockstep.attached())
+        if not self._pad_samplers:
+            warnings.filterwarnings("ignore", "Using `DistributedSampler` with the dataloaders")
+        ignored: Any = self._module._ddp_params_and_buffers_to_ignore
+        ignored += [
+            name for name, parameter in self._module.named_parameters() if is_dtensor(parameter)
+        ]
         super().setup(trainer)
 
     def configure_ddp(self) -> None:
-        super().configure_ddp()
         assert self.layout is not None
-        assert isinstance(self.model, DistributedDataParallel)
-        self.layout.sync_replicas(self.model)
+        if not self._fsdp:
+            if any(map(is_dtensor, self._module.parameters())):
+                raise ValueError(
+                    "fsdp is False, but DDP cannot hold the model's DTensors; use fsdp=True"
+                )
+            super().configure_ddp()
+            self.layout.sync_replicas(self.model)  # type: ignore[arg-type]
+        elif not hasattr(self._module, "unshard"):
+            from torch.distributed.fsdp import register_fsdp_forward_method  # Slow to import.
 
-    def setup_optimizers(self, trainer: pl.Trainer) -> None:
-        super().setup_optimizers(trainer)
-        for optimizer in self.optimizers:
-            balance_on_step(self._module, optimizer)
+            fully_shard_model(self._module, self.layout, self._mesh, {})
+            register_fsdp_forward_method(self._module, "training_step")
 
-    def training_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
-        output = super().training_step(*args, **kwargs)
-        if output is None or not self._module.automatic_optimization:
-            return output
-        if isinstance(output, Mapping):
-            return {**output, "loss": add_aux_loss(self._module, output["loss"])}
-        return add_aux_loss(self._module, output)
+    def teardown(self) -> None:
+        if self._run is not None:
+            self._run.close()
+        self._run = self._lockstep = None
+        super().teardown()
+
+    # Batches and gradients
+
+    def process_dataloader(self, dataloader: object) -> object:
+        if not self._pad_samplers:
+            remove_padding(dataloader)
+        return evened(dataloader, filled=not self._module.trainer.predicting)
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        return None if self.is_filler else super().validation_step(*args, **kwargs)
+
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        return None if self.is_filler else super().test_step(*args, **kwargs)
 
     def backward(
         self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any
     ) -> Tensor:
-        if not self._module.automatic_optimization:
-            closure_loss = add_aux_loss(self._module, closure_loss)
-        return super().backward(closure_loss, optimizer, *args, **kwargs)
+        weight = 1.0 if self._lockstep is None else self._lockstep.weight
+        with weighted_later(self._module, 1.0):
+            return super().backward(weight * closure_loss, optimizer, *args, **kwargs)
+
+    def pre_backward(self, closure_loss: Tensor) -> None:
+        super().pre_backward(closure_loss)
+        # In manual optimisation Lightning arms DDP by hand, so the replicas' DDP needs that too.
+        manual = (
+            isinstance(self.model, DistributedDataParallel)
+            and not self._module.automatic_optimization
+        )
+        if manual and (replicas := follower_of(self.model)) is not None:  # type: ignore[arg-type]
+            replicas.require_backward_grad_sync = self.model.require_backward_grad_sync  # type: ignore[union-attr, assignment]
+            prepare_for_backward(replicas, closure_loss)
+
+    def post_backward(self, closure_loss: Tensor) -> None:
+        if getattr(self.precision_plugin, "scaler", None) is not None:
+            spread_overflow(self._module, self.optimizers)
 
     def _clip_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
-        clip_grad_norm_(self._module, clip_val, parameters=parameters_of(optimizer))
+        clip_grad_norm_(self._module, clip_val, parameters=state.parameters_of(optimizer))
+
+    def _clip_by_value(self, optimizer: Optimizer, clip_val: float) -> None:
+        for parameter in state.parameters_of(optimizer):
+            if parameter.grad is not None:
+                local(parameter.grad).clamp_(-clip_val, clip_val)
+
+    # Collectives that user code may call while the experts are being served
+
+    def _before_collective(self) -> None:
+        if self._lockstep is not None:
+            self._lockstep.before_collective()
+
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        self._before_collective()
+        if (
+            isinstance(tensor, Tensor)
+            and reduce_op in ("mean", "avg")
+            and not tensor.is_floating_point()
+        ):
+            tensor = tensor.double()  # Lightning would cut the mean of integers to an integer.
+        return super().reduce(tensor, group, reduce_op)
+
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        self._before_collective()
+        shapes = dict(enumerate(from_every_rank(list(tensor.shape), group)))
+        require_same("the shape for all_gather (gather_to_rank0 takes unequal rows)", shapes)
+        return super().all_gather(tensor, group, sync_grads)
+
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        self._before_collective()
+        super().barrier(*args, **kwargs)
+
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        self._before_collective()
+        return super().broadcast(obj, src)
+
+    # Checkpoints
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        return full_state_dict(self._module)
+        return {} if self._sharded_checkpoints else state.full_state_dict(self._module)
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        return full_optimizer_state(self._module, optimizer)
+        return (
+            {} if self._sharded_checkpoints else state.full_optimizer_state(self._module, optimizer)
+        )
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
+    ) -> None:
+        if self._sharded_checkpoints:
+            check_choice("storage_options, for a sharded checkpoint,", storage_options, [None])
+            optimizers = self.optimizers if "optimizer_states" in checkpoint else []
+            save_checkpoint(self.broadcast(filepath), self._module, optimizers, extra=checkpoint)
+            return
+        for averaged in self._averaged_models():  # The callback has put one rank's part here.
+            checkpoint["state_dict"] = state.full_state_dict(averaged)
+        with failing_together(None):
+            super().save_checkpoint(checkpoint, filepath, storage_options)
+
+    def load_checkpoint(
+        self, checkpoint_path: Any, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        with failing_together(None):
+            if Path(checkpoint_path).is_dir():
+                return Stored(Path(checkpoint_path)).manifest["extra"] | {_FOLDER: checkpoint_path}
+            return super().load_checkpoint(checkpoint_path, weights_only is not False)
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        self._shard()
+        if _FOLDER in checkpoint:
+            load_checkpoint(checkpoint[_FOLDER], self._module)
+        else:
+            own = state.own_state_dict(self._module, checkpoint["state_dict"])
+            super().load_model_state_dict({"state_dict": own}, strict)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        if _FOLDER in checkpoint:
+            load_checkpoint(checkpoint[_FOLDER], self._module, self.optimizers)
+            return
         pairs = zip(self.optimizers, checkpoint["optimizer_states"], strict=True)
-        own = [own_optimizer_state(self._module, optimizer, full) for optimizer, full in pairs]
+        own = [
+            state.own_optimizer_state(self._module, optimizer, full) for optimizer, full in pairs
+        ]
         super().load_optimizer_state_dict({"optimizer_states": own})
 
 

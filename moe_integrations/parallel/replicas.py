@@ -47,7 +47,7 @@ def follow(dense: DistributedDataParallel, group: ProcessGroup) -> None:
     """Collective. From now on `group` averages the experts' gradients whenever `dense` syncs."""
     modules = [m for layer in layers_in(dense, MoE).values() for m in local_modules(layer)]
     parameters = [p for p in nn.ModuleList(modules).parameters() if p.requires_grad]
-    if is_followed(dense) or not parameters:
+    if follower_of(dense) is not None or not parameters:
         return
     experts = DistributedDataParallel(
         _Experts(parameters),
@@ -59,5 +59,7 @@ def follow(dense: DistributedDataParallel, group: ProcessGroup) -> None:
     dense.register_forward_hook(_Follower(experts))
 
 
-def is_followed(dense: DistributedDataParallel) -> bool:
-    return any(isinstance(hook, _Follower) for hook in dense._forward_hooks.values())
+def follower_of(dense: DistributedDataParallel) -> DistributedDataParallel | None:
+    """The DDP of the experts' replicas, if `dense` has one."""
+    hooks = dense._forward_hooks.values()
+    return next((hook.experts for hook in hooks if isinstance(hook, _Follower)), None)

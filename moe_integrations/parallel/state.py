@@ -1,5 +1,6 @@
 """Weights and optimizer state as one process would have them."""
 
+import copy
 from typing import Any
 
 import torch
@@ -10,7 +11,13 @@ from moe_integrations.collectives.groups import from_every_rank, rank_in
 from moe_integrations.collectives.rooted import gather_to_rank0
 from moe_integrations.layer.base import parts_of, unwrapped
 from moe_integrations.layer.shard_state import SHARD_KEY
-from moe_integrations.parallel.tensors import Held, held_experts, sharded_layers, whole
+from moe_integrations.parallel.tensors import (
+    Held,
+    distributed_like,
+    held_experts,
+    sharded_layers,
+    whole,
+)
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
@@ -53,22 +60,36 @@ def full_optimizer_state(model: nn.Module, optimizer: Optimizer) -> dict[str, An
     return own | {"state": state} if root else {}
 
 
+def own_state_dict(model: nn.Module, full: dict[str, Any]) -> dict[str, Any]:
+    """This rank's part of a one-process state dict, ready for `load_state_dict` under FSDP2 too."""
+    held, own = held_experts(model), copy.copy(full)
+    for name, value in unwrapped(model).state_dict(keep_vars=True).items():
+        if name.split(".")[-1] == SHARD_KEY:
+            own.setdefault(name, value)
+        elif name in full:
+            own[name] = _own(name, full[name], value, held.get(id(value)))
+    return own
+
+
 def own_optimizer_state(
     model: nn.Module, optimizer: Optimizer, full: dict[str, Any]
 ) -> dict[str, Any]:
     """This rank's part of a one-process optimizer state dict, ready for `load_state_dict`."""
-    held, state = held_experts(model), dict(full["state"])
+    held, state = held_experts(model), {}
     for index, parameter in enumerate(parameters_of(optimizer)):
-        if index not in state or (how := held.get(id(parameter))) is None:
-            continue
-        cut = how.known_cut(f"parameter {index}")
-        state[index] = {
-            key: cut.take(value, how.part) if getattr(value, "shape", None) == cut.shape else value
-            for key, value in state[index].items()
-        }
-        if not cut.boxes(how.part):
-            del state[index]
+        if index in full["state"] and parameter.numel():
+            entries, how = full["state"][index].items(), held.get(id(parameter))
+            state[index] = {key: _own(key, value, parameter, how) for key, value in entries}
     return full | {"state": state}
+
+
+def _own(name: str, value: Any, like: Any, how: Held | None) -> Any:
+    """`value`, cut as `like` is, if it has the one-process shape of `like`."""
+    if not isinstance(value, Tensor) or not isinstance(like, Tensor):
+        return value
+    if how is not None and value.shape == how.known_cut(name).shape:
+        value = how.known_cut(name).take(value, how.part)
+    return distributed_like(like, value) if value.shape == like.shape else value
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:

@@ -59,3 +59,13 @@ def local(tensor: Any) -> Tensor:
 def whole(tensor: Any) -> Tensor:
     """All elements of a tensor or DTensor. For a DTensor it is a collective."""
     return tensor.detach().full_tensor() if is_dtensor(tensor) else tensor.detach()
+
+
+def distributed_like(model_tensor: Any, tensor: Tensor) -> Tensor:
+    """`tensor`, which every rank has whole, as a DTensor if `model_tensor` is one."""
+    if not is_dtensor(model_tensor):
+        return tensor
+    from torch.distributed.tensor import distribute_tensor
+
+    mesh, placements = model_tensor.device_mesh, model_tensor.placements
+    return distribute_tensor(tensor, mesh, placements, src_data_rank=None)

@@ -1,14 +1,15 @@
 """Training when ranks have batches of different sizes, or different numbers of them."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Generic, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
-from torch.utils._pytree import tree_leaves
 
 from moe_integrations.collectives.groups import device_of, rank_in, size_of
 from moe_integrations.layer.base import ExpertLayer, layers_in
@@ -20,11 +21,28 @@ Batch = TypeVar("Batch")
 
 
 def rows_in(batch: Any) -> int:
-    """The length of the batch's first tensor."""
-    for leaf in tree_leaves(dict(batch) if hasattr(batch, "keys") else batch):
-        if isinstance(leaf, Tensor) and leaf.ndim:
-            return len(leaf)
-    raise ValueError(f"The batch, a {type(batch).__name__}, holds no tensor to count; give count=")
+    """The length of the batch's first tensor or array or, if it has none, of its list of strings."""
+    leaves = list(_leaves(batch))
+    for kind in (Tensor | np.ndarray, list | tuple):
+        if (first := next((leaf for leaf in leaves if isinstance(leaf, kind)), None)) is not None:
+            return len(first)
+    raise ValueError(
+        f"The batch, a {type(batch).__name__}, holds no tensor to count; give a function as count="
+    )
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if dataclasses.is_dataclass(value):
+        value = [getattr(value, field.name) for field in dataclasses.fields(value)]
+    if isinstance(value, Mapping):
+        value = [*value.values(), None]  # Its values are not a list of strings.
+    if not isinstance(value, list | tuple):
+        yield from [value] if getattr(value, "ndim", 0) else []
+    elif value and all(isinstance(item, str) for item in value):
+        yield value
+    else:
+        for item in value:
+            yield from _leaves(item)
 
 
 class EvenBatches(Generic[Batch]):
@@ -78,13 +96,13 @@ def in_step(
         if not ranks_with_a_batch:
             return
         if ranks_to_lend_to:
-            lent = _lend(None if batch is nothing else [batch], group)
+            lent = lend(None if batch is nothing else [batch], group)
             batch = lent if batch is nothing else batch
         yield batch, size * own / total if total else 0.0, fresh is nothing
 
 
-def _lend(batch: list[Any] | None, group: ProcessGroup | None) -> Any:
-    """The batch of the last rank that has one."""
+def lend(batch: list[Any] | None, group: ProcessGroup | None) -> Any:
+    """Collective. The batch of the last rank that has one, which it gives in a list."""
     lender = torch.tensor(-1 if batch is None else rank_in(group), device=device_of(group))
     dist.all_reduce(lender, dist.ReduceOp.MAX, group)
     box = list(batch or [None])

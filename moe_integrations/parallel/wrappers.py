@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from moe_integrations.layer.base import ExpertLayer
-from moe_integrations.parallel.replicas import is_followed
+from moe_integrations.parallel.replicas import follower_of
 from moe_integrations.parallel.tensors import held_experts, is_dtensor, local_modules
 
 
@@ -44,7 +44,7 @@ def _check(layer: ExpertLayer) -> None:
                 "DistributedDataParallel has overwritten this rank's experts with rank 0's. Build "
                 "the model again and use parallelize(model), or shard the module that DDP wraps"
             )
-        if not averaged and placement.replicas > 1 and not is_followed(ddp):
+        if not averaged and placement.replicas > 1 and follower_of(ddp) is None:
             raise ValueError(
                 f"The experts have {placement.replicas} replicas, which DistributedDataParallel "
                 "does not average. Use parallelize(model), or call layout.sync_replicas(ddp)"

@@ -36,10 +36,12 @@ def _add_generate(commands: Any) -> None:
 
 
 def _add_bench(commands: Any) -> None:
-    def run(link: int | None, shapes: list[str] | None, **options: Any) -> None:
-        from moe_recipes.bench import exchange, layer
+    def run(link: int | None, strategy: bool, shapes: list[str] | None, **options: Any) -> None:
+        from moe_recipes.bench import bookkeeping, exchange, layer
 
-        if link is None:
+        if strategy:
+            bookkeeping.measure(20 * options["rounds"], options["backend"])
+        elif link is None:
             layer.compare(shapes or list(SHAPES), **options)
         else:
             exchange.compare(link, shapes or ["fine"], **options)
@@ -51,7 +53,9 @@ def _add_bench(commands: Any) -> None:
     parser.add_argument("--threads", type=_positive, default=1)
     parser.add_argument("--rounds", type=_positive, default=5, help="the fastest one counts")
     parser.add_argument("--backend", default="auto")
-    parser.add_argument(
+    instead = parser.add_mutually_exclusive_group()
+    instead.add_argument("--strategy", action="store_true", help="instead, time MoEStrategy's own work in the lm recipe")
+    instead.add_argument(
         "--link",
         type=_positive,
         metavar="MBIT",

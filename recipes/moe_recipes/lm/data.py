@@ -56,9 +56,9 @@ class RandomWindows(Dataset[tuple[Tensor, Tensor]]):
         return window[:-1], window[1:]
 
 
-def consecutive_windows(tokens: Tensor, context: int, multiple: int) -> tuple[Tensor, Tensor]:
-    """(inputs, targets), [a multiple of `multiple`, context], that predict each byte once."""
-    padding = (0, -(len(tokens) - 1) % (context * multiple))
+def consecutive_windows(tokens: Tensor, context: int) -> tuple[Tensor, Tensor]:
+    """(inputs, targets), [windows, context], that predict each byte once."""
+    padding = (0, -(len(tokens) - 1) % context)
     inputs = F.pad(tokens[:-1].long(), padding)
     targets = F.pad(tokens[1:].long(), padding, value=IGNORED)
     return inputs.view(-1, context), targets.view(-1, context)

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
-from torchmetrics import SumMetric
 
 from moe_recipes.config import TrainConfig
 from moe_recipes.lm.checkpoint import KEY, describe
@@ -23,7 +22,6 @@ class LanguageModel(pl.LightningModule):
         self.config = config
         self.train_tokens, self.val_tokens = load_bytes(config.data.path, config.data.context)
         self.decoder = Decoder(config.model)
-        self.val_nats, self.val_bytes = SumMetric(nan_strategy="disable"), SumMetric()
 
     @property
     def rank_batch_size(self) -> int:
@@ -38,28 +36,21 @@ class LanguageModel(pl.LightningModule):
         return DataLoader(windows, self.rank_batch_size)
 
     def val_dataloader(self) -> DataLoader[Any]:
-        context, ranks = self.config.data.context, self.trainer.world_size
-        windows = consecutive_windows(self.val_tokens, context, multiple=ranks)
+        windows = consecutive_windows(self.val_tokens, self.config.data.context)
         return DataLoader(TensorDataset(*windows), self.rank_batch_size)
 
-    def losses(self, inputs: Tensor, targets: Tensor) -> Tensor:
-        """Nats for each target, and 0 for an ignored one."""
+    def loss(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        """Nats for each target that is not ignored."""
         logits = self.decoder(inputs).flatten(0, 1)
-        return F.cross_entropy(logits, targets.flatten(), ignore_index=IGNORED, reduction="none")
+        return F.cross_entropy(logits, targets.flatten(), ignore_index=IGNORED)
 
     def training_step(self, batch: tuple[Tensor, Tensor]) -> Tensor:
-        loss = self.losses(*batch).mean()
+        loss = self.loss(*batch)
         self.log("loss", loss, prog_bar=True)
         return loss
 
     def validation_step(self, batch: tuple[Tensor, Tensor]) -> None:
-        self.val_nats.update(self.losses(*batch))
-        self.val_bytes.update(batch[1] != IGNORED)
-
-    def on_validation_epoch_end(self) -> None:
-        self.log("val_loss", self.val_nats.compute() / self.val_bytes.compute())
-        self.val_nats.reset()
-        self.val_bytes.reset()
+        self.log("val_loss", self.loss(*batch), batch_size=int((batch[1] != IGNORED).sum()))
 
     def configure_optimizers(self) -> Any:
         options = self.config.optimizer

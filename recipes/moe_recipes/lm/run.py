@@ -23,7 +23,7 @@ from moe_recipes.lm.module import LanguageModel
 
 
 def run(config: TrainConfig) -> None:
-    _quieten_lightning()
+    quieten_lightning()
     folder = Path(config.output_dir)
     last = checkpoint.last_checkpoint(folder)
     first_step = _check_resume(config) if config.resume else 0
@@ -110,7 +110,7 @@ def _check_resume(config: TrainConfig) -> int:
     return step
 
 
-def _quieten_lightning() -> None:
+def quieten_lightning() -> None:
     """Its advice is about choices that this recipe makes on purpose."""
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)

@@ -1,0 +1,97 @@
+"""Logs what the routers do, and warns when they go wrong."""
+
+import warnings
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+from torch import Tensor, nn
+
+from moe_integrations._checks import check_int
+from moe_integrations.layer.base import layers_in
+from moe_integrations.layer.moe import MoE
+from moe_integrations.layer.observe import routing_stats
+
+_COLLAPSED_SHARE = 0.9  # Of all assignments, on the k busiest experts.
+_DEAD_AFTER = 20  # Assignments that an expert would have had at an even load.
+_PIXELS = 12
+
+
+class RoutingMonitor(pl.Callback):
+    """Logs "routing/<layer>/..." each step: `max_load`, `entropy`, `drop_rate` and the losses.
+
+    Every `every_n_steps` optimizer steps it draws those steps' load, by layer and expert, where the
+    logger takes images. It warns once for each layer with dead experts or a collapsed router.
+    """
+
+    def __init__(self, every_n_steps: int = 100) -> None:
+        check_int("every_n_steps", every_n_steps)
+        self.every_n_steps, self._last_step = every_n_steps, 0
+        self._counts: dict[str, Tensor] = {}
+        self._warned: set[tuple[str, str]] = set()
+
+    def on_train_start(self, trainer: pl.Trainer, _: pl.LightningModule) -> None:
+        self._last_step, self._counts = trainer.global_step, {}
+
+    def on_train_batch_end(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any
+    ) -> None:
+        for name, stats in routing_stats(pl_module).items():
+            counts = stats["counts"]
+            self._counts[name] = self._counts.get(name, 0) + counts
+            values = {f"{kind}_loss": loss for kind, loss in stats["losses"].items()}
+            values["max_load"] = _load(counts).max()
+            values["entropy"] = stats["entropy"]
+            values["drop_rate"] = stats["drops"] / counts.sum().clamp(min=1)
+            pl_module.log_dict({f"routing/{name}/{key}": value for key, value in values.items()})
+        if trainer.global_step - self._last_step >= self.every_n_steps:
+            if trainer.is_global_zero and self._counts:
+                self._look_for_trouble(layers_in(pl_module, MoE))
+                _log_image(trainer, heat_map(list(self._counts.values())))
+            self.on_train_start(trainer, pl_module)
+
+    def _look_for_trouble(self, layers: dict[str, MoE]) -> None:
+        for name, counts in self._counts.items():
+            k, total = layers[name].top_k, int(counts.sum())
+            if total < _DEAD_AFTER * len(counts):
+                continue
+            if dead := (counts == 0).nonzero()[:, 0].tolist():
+                self._warn(name, "dead", f"experts {dead} got no token")
+            if (
+                len(counts) >= 2 * k
+                and (share := counts.topk(k).values.sum() / total) > _COLLAPSED_SHARE
+            ):
+                self._warn(
+                    name, "collapsed", f"the router has collapsed: {k} experts got {share:.0%}"
+                )
+
+    def _warn(self, layer: str, kind: str, what: str) -> None:
+        if (layer, kind) not in self._warned:
+            self._warned.add((layer, kind))
+            advice = "Try a larger balance_weight, or a smaller learning rate"
+            warnings.warn(
+                f"In {layer!r}, {what} in {self.every_n_steps} steps. {advice}.", stacklevel=2
+            )
+
+
+def _load(counts: Tensor) -> Tensor:
+    """1 is an even share."""
+    return counts * len(counts) / counts.sum().clamp(min=1)
+
+
+def heat_map(counts_by_layer: list[Tensor]) -> Tensor:
+    """RGB [3, layers, experts], enlarged: blue for no load, white for even, red for twice or more."""
+    loads = [_load(counts.cpu()).clamp(max=2) for counts in counts_by_layer]
+    excess = nn.utils.rnn.pad_sequence(loads, batch_first=True, padding_value=1) - 1
+    image = torch.stack([1 + excess.clamp(max=0), 1 - excess.abs(), 1 - excess.clamp(min=0)])
+    return image.repeat_interleave(_PIXELS, 1).repeat_interleave(_PIXELS, 2)
+
+
+def _log_image(trainer: pl.Trainer, image: Tensor) -> None:
+    for logger in trainer.loggers:
+        if hasattr(logger, "log_image"):  # Weights & Biases
+            logger.log_image("routing/load", [image], step=trainer.global_step)
+        elif add_image := getattr(
+            getattr(logger, "experiment", None), "add_image", None
+        ):  # TensorBoard
+            add_image("routing/load", image, trainer.global_step)

@@ -1,0 +1,209 @@
+"""Takes all ranks through each batch together, whatever batches each has.
+
+In training, a rank that has run dry runs a filler batch with weight 0. In validation and test it
+runs no user code, and serves its experts. In prediction the ranks run freely and serve at the end.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+import torch.distributed as dist
+from lightning.pytorch.callbacks import ProgressBar
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from moe_integrations.collectives.groups import device_of, from_every_rank
+from moe_integrations.layer.base import layers_in
+from moe_integrations.layer.moe import MoE
+from moe_integrations.lightning.loaders import Filler
+from moe_integrations.lightning.metrics import StepLogs, metrics_of_any_ranks, metrics_unchanged
+from moe_integrations.parallel.attributes import changed
+from moe_integrations.parallel.layout import Layout
+from moe_integrations.parallel.serve import serve_experts
+from moe_integrations.parallel.uneven import filler_step, rows_in
+
+_STAGES = ("train", "validation", "test")
+_UNEVEN_COMBINATION = (
+    "Combined loaders run dry at different batches on a rank, so a sample would be lost or repeated. "
+    "Use DataLoader(drop_last=True), or MoEStrategy(pad_samplers=True)"
+)
+
+
+class Lockstep(pl.Callback):
+    """`MoEStrategy` puts this before all other callbacks, for the length of a run."""
+
+    def __init__(self, trainer: Any, layout: Layout, count: Callable[[Any], Any]) -> None:
+        self.weight, self.is_filler = 1.0, False
+        self._trainer, self._module = trainer, trainer.lightning_module
+        self._layout, self._count = layout, count
+        self._logs = StepLogs(self._module)
+        self._batch, self._step, self._serving = (contextlib.ExitStack() for _ in range(3))
+        self._wait_for_all: Callable[[], None] | None = None
+        self._someone_is_dry, self._global_step = False, 0
+        self._signal: tuple[Any, ...] | None = None
+        self._requeue = trainer._signal_connector._slurm_sigusr_handler_fn
+
+    @contextlib.contextmanager
+    def attached(self) -> Iterator[None]:
+        """Gets in at the places where Lightning has no hook."""
+        trainer, module = self._trainer, self._module
+        convert, log = (
+            trainer.precision_plugin.convert_input,
+            torch.compiler.disable(self._logs.log),
+        )
+        ends = {f"on_{stage}_batch_end": self._then_finish(stage) for stage in _STAGES}
+        with contextlib.ExitStack() as stack:
+            for patch in (
+                changed(
+                    trainer.precision_plugin,
+                    convert_input=lambda batch: convert(self._begin(batch)),
+                ),
+                changed(trainer._signal_connector, _slurm_sigusr_handler_fn=self._put_off),
+                changed(module, log=log, **ends),
+                *(
+                    changed(callback, log=log)
+                    for callback in trainer.callbacks
+                    if hasattr(callback, "log")
+                ),
+                metrics_of_any_ranks(module, self._layout.group("data"), self.before_collective),
+            ):
+                stack.enter_context(patch)
+            yield
+
+    def before_collective(self) -> None:
+        """Serves until every rank is here. Raises if one never will be."""
+        if self._wait_for_all is None:
+            return
+        if self._someone_is_dry:
+            raise ValueError(
+                "A collective inside this step would hang, because not every rank has a batch for it. "
+                "Move it to the end of the epoch, or use MoEStrategy(pad_samplers=True)"
+            )
+        self._wait_for_all()
+
+    def _begin(self, marked: Any) -> Any:
+        """Collective. The first that happens to a batch."""
+        if self._trainer.predicting:
+            return marked
+        marks = [isinstance(leaf, Filler) for leaf in tree_leaves(marked) if leaf is not None]
+        self.is_filler, self._global_step = any(marks), self._trainer.global_step
+        batch = tree_map_only(Filler, lambda f: f.batch, marked) if self.is_filler else marked
+        rows = 0 if self.is_filler else _rows_in(batch)
+        own = float(self._count(batch)) if self._trainer.training and not self.is_filler else rows
+        mixed = self.is_filler and not all(marks)
+        totals = torch.tensor(
+            [own, self.is_filler, mixed], dtype=torch.float64, device=device_of(None)
+        )
+        dist.all_reduce(totals)
+        total, dry, any_mixed = totals.tolist()
+        if any_mixed:
+            raise ValueError(_UNEVEN_COMBINATION)
+        self.weight = self._trainer.world_size * own / total if total else 0.0
+        self._logs.rows, self._someone_is_dry = rows, dry > 0
+
+        if self._trainer.training:
+            self._step.enter_context(weighted_later(self._module, self.weight))
+            if self.is_filler:
+                self._step.enter_context(filler_step(self._module))
+                self._batch.enter_context(metrics_unchanged(self._module))
+        elif self.is_filler:
+            self._hide_batch_from_hooks()
+        return batch
+
+    def _hide_batch_from_hooks(self) -> None:
+        names = [f"on_{stage}_batch_{edge}" for stage in _STAGES[1:] for edge in ("start", "end")]
+        silent = dict.fromkeys(names, lambda *_, **__: None)
+        for callback in self._trainer.callbacks:
+            if not isinstance(callback, ProgressBar | Lockstep):
+                self._batch.enter_context(changed(callback, **silent))
+        starts = {name: hook for name, hook in silent.items() if name.endswith("start")}
+        self._batch.enter_context(changed(self._module, **starts))
+
+    def _meet(self) -> list[tuple[Any, ...]]:
+        """Collective. Merges the logs so far, and returns the signals that any rank has had."""
+        if self._wait_for_all is not None:
+            self._wait_for_all()
+        entries = self._logs.take()
+        speaks = not self.is_filler and self._layout.position % self._layout.tensor_parallel == 0
+        messages = from_every_rank((entries if speaks else [], self._signal), None)
+        self._logs.publish([theirs for theirs, _ in messages])
+        return [signal for _, signal in messages if signal is not None]
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        """Before the other callbacks, which may read this step's logs or save its buffers."""
+        self._step.close()
+        self._meet()
+
+    def _then_finish(self, stage: str) -> Callable[..., None]:
+        """The module's hook is the last of a batch, so the batch ends after it."""
+        hook = getattr(self._module, f"on_{stage}_batch_end")
+
+        def finish(*arguments: Any, **keywords: Any) -> None:
+            if stage == "train" or not self.is_filler:
+                hook(*arguments, **keywords)
+            signals = self._meet()
+            self._batch.close()
+            self._logs.rows, self.is_filler, self._someone_is_dry = None, False, False
+            if signals and self._trainer.global_step > self._global_step:
+                self._signal = None
+                self._requeue(*signals[0])
+
+        return finish
+
+    def _put_off(self, signal: int, _: object) -> None:
+        """SLURM's signal saves a checkpoint, a collective. It waits for the next optimizer step."""
+        self._signal = (signal, None)
+
+    def on_train_start(self, *_: Any) -> None:
+        lengths = {
+            tuple(getattr(loader, "rank_lengths", ()))
+            for loader in tree_leaves(self._trainer.train_dataloader)
+        }
+        if len(lengths) > 1 and any(len(set(by_rank)) > 1 for by_rank in lengths):
+            raise ValueError(_UNEVEN_COMBINATION)
+
+    def on_train_epoch_end(self, *_: Any) -> None:
+        """A hook may have ended the epoch in the middle of a batch."""
+        self._step.close()
+        self._batch.close()
+        self._logs.rows, self.is_filler = None, False
+
+    def _start_serving(self, *_: Any) -> None:
+        model = self._trainer.model or self._module
+        self._wait_for_all = self._serving.enter_context(serve_experts(model))
+        if self._trainer.predicting:
+            loaders = tree_leaves(self._trainer.predict_dataloaders)
+            lengths = [set(getattr(loader, "rank_lengths", [0])) for loader in loaders]
+            self._someone_is_dry = any(len(values) > 1 or None in values for values in lengths)
+
+    def _stop_serving(self, *_: Any) -> None:
+        self._wait_for_all, self._someone_is_dry = None, False
+        self._serving.close()
+
+    on_validation_epoch_start = on_test_epoch_start = on_predict_epoch_start = _start_serving  # type: ignore[assignment]
+    on_validation_epoch_end = on_test_epoch_end = on_predict_epoch_end = _stop_serving  # type: ignore[assignment]
+
+    def on_exception(self, _: pl.Trainer, __: pl.LightningModule, exception: BaseException) -> None:
+        """Tells the ranks that are waiting to be served."""
+        self._wait_for_all = None
+        for stack in (self._step, self._batch, self._serving):
+            stack.__exit__(type(exception), exception, exception.__traceback__)
+
+
+@contextlib.contextmanager
+def weighted_later(module: pl.LightningModule, weight: float) -> Iterator[None]:
+    """Inside, `add_aux_loss` allows for the rank's weight, which the whole loss has yet to get."""
+    with contextlib.ExitStack() as stack:
+        for layer in layers_in(module, MoE).values():
+            stack.enter_context(changed(layer.ledger, later_weight=weight))
+        yield
+
+
+def _rows_in(batch: Any) -> int:
+    """For the means of logs. A batch with nothing to count, such as a number, counts as one row."""
+    try:
+        return rows_in(batch)
+    except ValueError:
+        return 1

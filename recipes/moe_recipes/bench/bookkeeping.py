@@ -1,0 +1,69 @@
+"""What `MoEStrategy`'s own work costs in a step of the `lm` recipe, on two ranks."""
+
+import time
+from collections.abc import Callable
+from importlib.resources import files
+from typing import Any, cast
+
+import lightning.pytorch as pl
+import torch.distributed as dist
+from omegaconf import OmegaConf
+
+from moe_integrations.lightning import MoEStrategy
+from moe_recipes.config import TrainConfig
+from moe_recipes.lm.module import LanguageModel
+from moe_recipes.lm.run import quieten_lightning
+
+
+def measure(steps: int, backend: str) -> None:
+    quieten_lightning()
+    recipe = OmegaConf.create(files("moe_configs").joinpath("recipe/lm.yaml").read_text())
+    config = cast(TrainConfig, OmegaConf.merge(TrainConfig, recipe))
+    config.seed, config.model.backend = 0, backend
+    trainer = pl.Trainer(
+        accelerator="cpu",
+        devices=2,
+        strategy=MoEStrategy(start_method="spawn"),
+        max_steps=steps,
+        gradient_clip_val=config.trainer.gradient_clip_val,
+        limit_val_batches=0,
+        callbacks=[_Stopwatch()],
+        logger=False,
+        enable_checkpointing=False,
+        enable_model_summary=False,
+        enable_progress_bar=False,
+    )
+    trainer.fit(LanguageModel(config))
+
+
+class _Stopwatch(pl.Callback):
+    """Times the strategy's meetings with their collectives, from when both ranks have come."""
+
+    def on_train_start(self, trainer: Any, _: pl.LightningModule) -> None:
+        self.own, self.collectives = 0.0, 0
+        self.steps: list[tuple[float, float, int]] = []
+        lockstep = trainer.strategy._lockstep
+        lockstep._begin, lockstep._meet = self._timed(lockstep._begin), self._timed(lockstep._meet)
+
+    def _timed(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def timed(*arguments: Any) -> Any:
+            dist.barrier()
+            world: Any = dist.group.WORLD
+            start, before = time.perf_counter(), world._get_sequence_number_for_group()
+            result = function(*arguments)
+            self.own += time.perf_counter() - start
+            self.collectives += world._get_sequence_number_for_group() - before
+            return result
+
+        return timed
+
+    def on_train_batch_start(self, *_: Any) -> None:
+        self.steps.append((time.perf_counter(), self.own, self.collectives))
+
+    def on_train_end(self, trainer: pl.Trainer, _: pl.LightningModule) -> None:
+        warm = self.steps[len(self.steps) // 5 :]
+        step, own, collectives = ((b - a) / (len(warm) - 1) for a, b in zip(warm[0], warm[-1], strict=True))
+        trainer.print(
+            f"A step takes {1000 * step:.1f} ms. The strategy's batch weights, filler checks and "
+            f"logs take {1000 * own:.2f} ms ({own / step:.1%}), in {collectives:.0f} collectives."
+        )
