@@ -6,6 +6,8 @@ from numbers import Integral, Real
 
 import torch
 
+import moe_backends
+
 
 def check_int(name: str, value: object, least: int = 1, most: int | None = None) -> None:
     if isinstance(value, bool) or not isinstance(value, (Integral, torch.SymInt)):
@@ -30,3 +32,7 @@ def check_number(
 def check_choice(name: str, value: object, choices: Collection[object]) -> None:
     if value not in list(choices):
         raise ValueError(f"{name} is {value!r}; it must be one of {list(choices)}")
+
+
+def check_backend(name: str) -> None:
+    check_choice("backend", name, ["auto", *moe_backends.registered()])

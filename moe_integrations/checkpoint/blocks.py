@@ -20,8 +20,9 @@ from torch.distributed.checkpoint.planner import (
 )
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
+from moe_integrations.collectives.dtensors import is_dtensor, local
 from moe_integrations.experts.cuts import Cut, Part
-from moe_integrations.parallel.tensors import Held, is_dtensor, local
+from moe_integrations.parallel.tensors import Held
 
 
 class Blocks(NamedTuple):

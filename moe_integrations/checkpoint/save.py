@@ -24,6 +24,8 @@ from moe_integrations.collectives.groups import (
     size_of,
     world_timeout,
 )
+from moe_integrations.layer.base import layers_in
+from moe_integrations.layer.moe import MoE
 
 _in_background: list[Future[None]] = []  # At most one.
 _groups: "weakref.WeakKeyDictionary[Any, ProcessGroup]" = weakref.WeakKeyDictionary()
@@ -54,6 +56,7 @@ def save_checkpoint(
         tensors, entries = Contents(model, optimizers).to_save()
         own = folder.as_plain_bytes("An optimizer's state or a module's extra state", entries)
         extra_bytes = folder.as_plain_bytes("extra", extra)
+    _require_distinct_names(model, group)
     if not background:
         _write(path, tensors, own, extra_bytes, group)
         return None
@@ -74,6 +77,20 @@ def save_weights(path: Path, weights: dict[str, Tensor]) -> None:
 def finish_background_save() -> None:
     if _in_background:
         _in_background.pop().result()
+
+
+def _require_distinct_names(model: nn.Module, group: ProcessGroup | None) -> None:
+    """Equal names are taken for copies, so different pipeline stages must not share one."""
+    layers = layers_in(model, MoE).items()
+    own = {name: layer.placement.ranks[0] for name, layer in layers if layer.placement is not None}
+    stages: dict[str, int] = {}
+    for theirs in from_every_rank(own, group):
+        for name, stage in theirs.items():
+            if stages.setdefault(name, stage) != stage:
+                raise ValueError(
+                    f"The meshes of ranks {stages[name]} and {stage} both have a layer {name!r}; "
+                    "give each stage's modules the names that they have in the whole model"
+                )
 
 
 def _group() -> ProcessGroup | None:

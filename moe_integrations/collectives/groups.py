@@ -30,6 +30,11 @@ def device_of(group: ProcessGroup | None) -> torch.device:
     return torch.device(accelerator.type, torch.accelerator.current_device_index())
 
 
+def default_device_type() -> str:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return "cpu" if accelerator is None else accelerator.type
+
+
 def world_timeout() -> timedelta | None:
     """For a new group, which would otherwise wait for torch's default time."""
     world: Any = dist.group.WORLD

@@ -29,6 +29,9 @@ def gather_to_rank0(
 
     `out`, on rank 0, receives the result.
     """
+    with failing_together(group):
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"tensor is {tensor!r}; every rank must give one, perhaps of no rows")
     described = from_every_rank((tuple(tensor.shape), tensor.dtype), group)
     rest = {rank: (len(shape), shape[1:], dtype) for rank, (shape, dtype) in enumerate(described)}
     require_same("(dimensions, sizes after the first, dtype) of tensor", rest)

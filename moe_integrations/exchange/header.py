@@ -28,9 +28,10 @@ class Status(IntEnum):
 
 
 class Call(NamedTuple):
-    """All integers. The fields from `layer` to `slice_mode` must agree on all ranks."""
+    """All integers. The fields after `status`, up to `slice_mode`, must agree."""
 
     status: int
+    inside_serve_experts: int = 0
     layer: int = 0
     num_experts: int = 0
     model_dim: int = 0
@@ -48,7 +49,7 @@ class Call(NamedTuple):
 
 
 _NAMED = {"dtype": DTYPES, "autocast": DTYPES, "gradients": GRAD_MODES, "slice_mode": SLICE_MODES}
-_AGREED = Call._fields[Call._fields.index("layer") : Call._fields.index("slice_mode") + 1]
+_AGREED = Call._fields[1 : Call._fields.index("slice_mode") + 1]
 
 # The columns of a census, which counts what one chunk of a rank's tokens has for one peer.
 ALL_ROWS = 0  # Rows for all owners together.

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor, nn
 
 from moe_integrations._checks import check_choice, check_int
@@ -60,5 +61,9 @@ class Exchange:
         """Starts adding up a call's statistics over the ranks. Call the result for the totals."""
         return lambda: sums
 
-    def report_error(self) -> None:
+    def most_tokens(self, x: Tensor) -> int:
+        """The largest number of tokens that any rank of the exchange has in this call."""
+        return x.shape[0]
+
+    def report_error(self, device: torch.device) -> None:
         """Tells the other ranks that this one is about to raise instead of calling `start`."""

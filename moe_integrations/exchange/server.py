@@ -1,6 +1,6 @@
 """Evaluation and generation in which each rank makes its own number of calls."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -19,25 +19,29 @@ class Server:
     A rank that wants another layer, or none, takes part with no tokens, and asks again.
     """
 
-    def __init__(self, placement: Placement, layers: Sequence[Run], device: torch.device) -> None:
-        self._placement, self._layers, self._device = placement, layers, device
-        self._failed = False
+    def __init__(self, placement: Placement, device: torch.device) -> None:
+        self.placement, self._device, self._failed = placement, device, False
+        self.layers: list[Run] = []  # A call's `layer` is its place here.
 
     def wait_for_turn(self, call: Call, census: Tensor) -> Headers:
         """Serves the peers until `call` is the one to run, or until all are done."""
+        if self._failed:
+            raise ValueError("A call inside this serve_experts has failed; leave the block first")
         while True:
             self._failed = True  # If the headers raise, they raise on every rank.
-            headers = header.swap(self._placement, call, census)
+            headers = header.swap(self.placement, call, census)
+            if not all(theirs.inside_serve_experts for theirs in headers.calls):
+                header.require_same_call(self.placement, list(headers.calls))
             asking = [theirs for theirs in headers.calls if theirs.status == Status.CALLING]
             chosen = min(asking, key=lambda theirs: theirs.layer, default=call)
             joining = [
                 c if c in asking and c.layer == chosen.layer else None for c in headers.calls
             ]
             if asking:
-                header.require_same_call(self._placement, joining)
+                header.require_same_call(self.placement, joining)
             self._failed = False
             headers.received[[theirs is None for theirs in joining]] = 0
-            if call[:2] == chosen[:2]:
+            if (call.status, call.layer) == (chosen.status, chosen.layer):
                 return headers
             self._serve(chosen, headers._replace(sent=torch.zeros_like(headers.sent)))
 
@@ -45,17 +49,17 @@ class Server:
         """Serves the peers until every one has called this."""
         if not self._failed:
             self.wait_for_turn(
-                Call(Status.DONE), header.empty_census(self._placement, self._device)
+                Call(Status.DONE, True), header.empty_census(self.placement, self._device)
             )
 
     def fail(self) -> None:
         if not self._failed:
             self._failed = True
-            header.post_failure(self._placement, self._device)
+            header.post_failure(self.placement, self._device)
 
     def _serve(self, call: Call, headers: Headers) -> None:
         x = torch.empty(0, call.model_dim, dtype=DTYPES[call.dtype], device=self._device)
         nothing, dtype = x.new_empty(0, call.top_k), DTYPES[call.autocast]
         autocast = torch.autocast(x.device.type, dtype, enabled=dtype is not None)
         with torch.no_grad(), autocast:
-            self._layers[call.layer](x, nothing, nothing, call, headers)
+            self.layers[call.layer](x, nothing, nothing, call, headers)

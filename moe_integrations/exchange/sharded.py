@@ -10,7 +10,7 @@ from torch import Tensor
 from moe_backends.checks import check_range
 from moe_backends.records import sum_dtype
 from moe_integrations.collectives.all_to_all import in_graph
-from moe_integrations.collectives.groups import device_of, from_every_rank, require_same
+from moe_integrations.collectives.groups import from_every_rank, require_same
 from moe_integrations.collectives.slices import Slices
 from moe_integrations.exchange import header
 from moe_integrations.exchange.header import DTYPES, Call, Headers, Status
@@ -44,6 +44,9 @@ class ShardedExchange(Exchange):
         rows: int | None,
         transport: Transport,
     ) -> Callable[[], Tensor]:
+        if self.placement.replicas > 1 and torch.is_grad_enabled():
+            # FSDP2 reduces a unit's gradients when its input gets one, so replicas must agree.
+            x = in_graph(x, any(hasattr(module, "unshard") for module in experts.experts.modules()))
         if self.placement.exchange_size == 1:
             return super().start(x, ids, weights, experts, rows, transport)
         call = self._describe(x, weights, experts, transport)
@@ -113,11 +116,21 @@ class ShardedExchange(Exchange):
 
         return finish
 
-    def report_error(self) -> None:
+    def most_tokens(self, x: Tensor) -> int:
+        if self.server is not None:  # The ranks are not making the same call.
+            return len(x)
+        call = Call(Status.CALLING, layer=self.layer, tokens=len(x))
+        calls = header.swap(
+            self.placement, call, header.empty_census(self.placement, x.device)
+        ).calls
+        header.require_same_call(self.placement, list(calls))
+        return max(theirs.tokens for theirs in calls)
+
+    def report_error(self, device: torch.device) -> None:
         if self.server is not None:
             self.server.fail()
         elif self.placement.exchange_size > 1 and dist.is_initialized():
-            header.post_failure(self.placement, device_of(self.placement.group("exchange")))
+            header.post_failure(self.placement, device)
 
     def _describe(self, x: Tensor, weights: Tensor, experts: Experts, transport: Transport) -> Call:
         with_grad, parameters = torch.is_grad_enabled(), list(experts.experts.parameters())
@@ -125,6 +138,7 @@ class ShardedExchange(Exchange):
             raise ValueError("Gradients are on, but serve_experts serves only no-grad calls")
         return Call(
             Status.CALLING,
+            self.server is not None,
             self.layer,
             experts.num_experts,
             x.shape[1],

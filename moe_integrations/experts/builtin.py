@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from moe_backends import MLPParameters
+from moe_integrations.collectives.dtensors import distributed_like, is_dtensor, local
 from moe_integrations.collectives.slices import Slices
 from moe_integrations.experts.cuts import Cut, Part
 from moe_integrations.experts.mlp import MLP, Activation, for_slices
@@ -93,9 +94,14 @@ class RoutedExperts(_OwnMLP):
             return
         seed = draw_seed() if seed is None else seed
         cuts, own_slice = self.cuts(1), self.part._replace(owner=0, owners=1)
+        own = {name: getattr(self, name) for name in cuts}
+        own = {name: local(p).new_empty(p.shape) if is_dtensor(p) else p for name, p in own.items()}
         for slot, expert in enumerate(self.part.experts(self.num_experts)):
             for name, whole in self._drawn(seed + expert).items():
-                getattr(self, name)[slot] = cuts[name].take(whole[None], own_slice)[0]
+                own[name][slot] = cuts[name].take(whole[None], own_slice)[0]
+        for name, tensor in own.items():
+            if is_dtensor(parameter := getattr(self, name)):
+                parameter.copy_(distributed_like(parameter, tensor))
 
     def tensors(self, slices: Slices | None) -> MLPParameters:
         own = MLPParameters(self.w_in, self.w_out, self.bias_in, self.bias_out)
@@ -115,7 +121,7 @@ class SharedExpert(_OwnMLP):
         if not has_values(self.w_in):
             return
         for name, whole in self._drawn(draw_seed()).items():
-            getattr(self, name).copy_(whole)
+            getattr(self, name).copy_(distributed_like(getattr(self, name), whole))
         if self.gate is not None:
             self.gate.zero_()
 
@@ -133,4 +139,4 @@ class SharedExpert(_OwnMLP):
 
 def has_values(tensor: Tensor) -> bool:
     """False on the meta device, and for fake tensors, whose storage is there."""
-    return tensor.untyped_storage().device.type != "meta"
+    return local(tensor).untyped_storage().device.type != "meta"

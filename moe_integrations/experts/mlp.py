@@ -22,7 +22,7 @@ class MLP(nn.Module):
 
     def __init__(self, activation: Activation, dropout: float, backend: str) -> None:
         super().__init__()
-        if not callable(activation):
+        if not callable(activation) or isinstance(activation, type):
             check_choice("activation", activation, ACTIVATIONS)
         check_number("dropout", dropout, 0, 1)
         self.activation, self.dropout, self.backend = activation, dropout, backend

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from moe_backends import Plan
+from moe_integrations.collectives.dtensors import is_dtensor
 from moe_integrations.collectives.slices import Slices
 from moe_integrations.experts.mlp import MLP, plan_of_rows
 from moe_integrations.ops.tokens import combine, gather, without_spare_rows
@@ -57,5 +58,5 @@ def _connected(module: nn.Module, rows: Tensor, output: Tensor) -> Tensor:
     if len(rows) > 0:
         return output
     # FSDP2 has put its shards back by now, and reaches them by hooks of its own.
-    inputs = (rows, *(p for p in module.parameters() if not hasattr(p, "device_mesh")))
+    inputs = (rows, *(p for p in module.parameters() if not is_dtensor(p)))
     return output + sum(t.flatten()[:0].sum().to(output.dtype) for t in inputs)

@@ -6,6 +6,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+from moe_integrations.collectives.groups import device_of
 from moe_integrations.collectives.slices import Slices
 from moe_integrations.exchange.local import Exchange
 from moe_integrations.exchange.placement import Placement
@@ -64,6 +65,10 @@ class ExpertLayer(nn.Module):
             weigh_input=self.weigh_input,
             backend=self.backend,
         )
+
+    def report_error(self) -> None:
+        """Tells the other ranks that this one is about to raise instead of exchanging."""
+        self.exchange.report_error(next((p.device for p in self.parameters()), device_of(None)))
 
     def _local_experts(self) -> tuple[nn.Module, range]:
         """The module to run, and which of its experts are here."""

@@ -120,7 +120,8 @@ class Ledger:
         entry = sums.detach(), losses.detach(), router, training
         flags = torch.is_grad_enabled(), value.requires_grad
         if torch.compiler.is_compiling():
-            return y + _book(self.handle, value, *entry, *flags).to(y.dtype)
+            unique = torch.empty(0)  # The compiler merges equal calls, but never two of `empty`.
+            return y + _book(self.handle, value, *entry, *flags, unique).to(y.dtype)
         self.book(value.detach(), *entry, *flags)
         return _Tie.apply(y, value, self) if value.requires_grad else y
 
@@ -149,6 +150,7 @@ def _book(
     training: bool,
     with_grad: bool,
     tied: bool,
+    unique: Tensor,
 ) -> Tensor:
     """Returns a zero to add to the output, which keeps this call in the graph."""
     kept = value.detach().clone(), sums.clone(), losses.clone()  # The compiler reuses buffers.
@@ -170,6 +172,6 @@ _book.register_fake(lambda handle, value, *_: torch.empty_like(value))
 _aux_gradient.register_fake(lambda grad, _: torch.empty_like(grad))
 _earlier.register_fake(lambda sums, *_: torch.empty_like(sums))
 _book.register_autograd(
-    lambda ctx, grad: (None, _aux_gradient(grad, *ctx.saved_tensors), *[None] * 6),
+    lambda ctx, grad: (None, _aux_gradient(grad, *ctx.saved_tensors), *[None] * 7),
     setup_context=lambda ctx, inputs, output: ctx.save_for_backward(inputs[0]),
 )

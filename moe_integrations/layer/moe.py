@@ -1,5 +1,6 @@
 """The MoE layer."""
 
+import inspect
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -7,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-import moe_backends
-from moe_integrations._checks import check_choice, check_int, check_number
+from moe_integrations._checks import check_backend, check_choice, check_int, check_number
+from moe_integrations.collectives.dtensors import is_dtensor
 from moe_integrations.exchange.header import DTYPES
 from moe_integrations.exchange.local import Transport
 from moe_integrations.experts.builtin import RoutedExperts, SharedExpert
@@ -19,6 +20,7 @@ from moe_integrations.layer.shard_state import keep_own_part, mark_shard
 from moe_integrations.ops.library import autocast, autocast_dtype
 from moe_integrations.routing.balance import Balance, Sums
 from moe_integrations.routing.capacity import capacity, seats
+from moe_integrations.routing.choice import ExpertChoice
 from moe_integrations.routing.record import Routing, flattened
 from moe_integrations.routing.routers import Router
 
@@ -93,7 +95,7 @@ class MoE(ExpertLayer):
         check_number("balance_weight", balance_weight, 0)
         check_number("z_weight", z_weight, 0)
         check_choice("seat_by", seat_by, ["position", "score"])
-        check_choice("backend", backend, ["auto", *moe_backends.registered()])
+        check_backend(backend)
         check_choice("dtype", dtype, DTYPES)
         if shared_gate and not shared_hidden_dim:
             raise ValueError("shared_gate is True, which needs a shared_hidden_dim above 0")
@@ -109,7 +111,7 @@ class MoE(ExpertLayer):
         elif normalize is not None:
             raise ValueError(f"normalize is {normalize}; with your own router, give it to that")
         self.router = router if isinstance(router, nn.Module) else nn.ModuleList(router)
-        self._check_routers()
+        self._adopt_routers()
 
         mlp = {"activation": activation, "bias": bias, "dropout": dropout}
         if experts is None:
@@ -128,6 +130,8 @@ class MoE(ExpertLayer):
             hasattr(r, "update_bias") and getattr(r, "bias_rate", 1) for r in self.routers()
         )
         self.ledger = Ledger(follows_steps=biased or balance_scope == "step")
+        for given in (self.router, self.experts):
+            given.to(device=device, dtype=dtype)
         self.register_state_dict_post_hook(mark_shard)
         self.register_load_state_dict_pre_hook(keep_own_part)
 
@@ -174,7 +178,7 @@ class MoE(ExpertLayer):
                 routing, kept, real, self.num_experts, self.z_weight > 0, masked
             )
         except (ValueError, TypeError):
-            self.exchange.report_error()
+            self.report_error()
             raise
         routing, tokens = routing._replace(ids=kept), x.reshape(-1, self.model_dim)
         y = self._outside_graph_if_sharded(self._mix)(
@@ -192,27 +196,40 @@ class MoE(ExpertLayer):
         arguments: dict[str, Any],
     ) -> tuple[Routing, int]:
         """A routing with a row for each token and -1 for masked ones, and its k."""
-        k = self.top_k if top_k is None else top_k
-        check_int("top_k", k, 1, self.num_experts)
         check_int("router_index", router_index, 0, len(self.routers()) - 1)
         router = self.routers()[router_index]
-        if isinstance(given, Routing) and given.weights is None:
-            given = given.ids
+        k = self._k_of(given, router) if top_k is None else top_k
+        check_int("top_k", k, 1, self.num_experts)
         if isinstance(given, Tensor):
+            if (
+                not isinstance(router, Router)
+                and "ids" not in inspect.signature(router.forward).parameters
+            ):
+                raise ValueError(
+                    "routing holds ids, but the router has no `ids` argument to weigh them; "
+                    "give a whole Routing"
+                )
             given, arguments = None, arguments | {"ids": given}
-        if given is None:
-            routing = router(x, mask, k, **arguments)
-        elif top_k is not None or arguments:
+        if given is not None and (top_k is not None or arguments):
             unused = list(arguments) or ["top_k"]
             raise ValueError(f"routing is given, so no router runs; leave out {', '.join(unused)}")
-        else:
-            routing = given
+        routing = router(x, mask, k, **arguments) if given is None else given
         routing = flattened(routing, x, self.num_experts, given is None and _is_built_in(router))
-        if given is None and routing.probs is None and self.balance_weight > 0:
-            _warn_of_no_probs()
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            _warn_of_missing_losses(routing, self.balance_weight, self.z_weight)
         if mask is not None:
             routing = routing._replace(ids=routing.ids.where(mask.reshape(-1, 1), -1))
-        return routing, k if given is None else min(routing.ids.shape[1], self.num_experts)
+        return routing, k
+
+    def _k_of(self, given: Routing | Tensor | None, router: nn.Module) -> int:
+        """A replay has the k of its ids, unless those have a column for every expert to choose."""
+        if isinstance(given, Routing):
+            ids, sparse = given.ids, given.max_assignments is not None
+        else:
+            ids, sparse = given, isinstance(getattr(router, "choice", None), ExpertChoice)  # type: ignore[assignment]
+        if sparse or not isinstance(ids, Tensor) or ids.ndim == 0:
+            return self.top_k
+        return min(max(ids.shape[-1], 1), self.num_experts)
 
     def _seat(self, routing: Routing, real: Tensor, k: int, factor: float | None) -> Tensor:
         """The ids, with -1 for those that find no seat."""
@@ -241,7 +258,11 @@ class MoE(ExpertLayer):
         )
         add_up = self.exchange.start_sum(sums)
         shared = None if self.shared is None else self.shared(x, real)
-        y = arrive() if shared is None else arrive() + shared
+        y = arrive()
+        if shared is not None:
+            if shared.shape[1] != y.shape[1]:
+                raise ValueError(f"output_dim is {shared.shape[1]}; the experts give {y.shape[1]}")
+            y = y + shared
         if torch.compiler.is_exporting():
             return y
 
@@ -269,7 +290,7 @@ class MoE(ExpertLayer):
                 )
             castable = autocast_dtype(x.device) and torch.float64 not in (x.dtype, weight.dtype)
             # FSDP2 keeps its shards in one dtype and may compute in another.
-            if x.dtype != weight.dtype and not castable and not hasattr(weight, "device_mesh"):
+            if x.dtype != weight.dtype and not castable and not is_dtensor(weight):
                 raise TypeError(f"x has dtype {x.dtype}; it must be the layer's {weight.dtype}")
         if mask is not None:
             if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
@@ -286,7 +307,8 @@ class MoE(ExpertLayer):
             return x.new_full(x.shape[:-1], not self.idle, dtype=torch.bool)
         return mask
 
-    def _check_routers(self) -> None:
+    def _adopt_routers(self) -> None:
+        """Checks them against the layer, and gives them its backend unless they name one."""
         if not self.routers():
             raise ValueError("router is an empty list; it must hold at least one router")
         for router in self.routers():
@@ -298,6 +320,9 @@ class MoE(ExpertLayer):
                     f"it must be for {self.model_dim} and {self.num_experts}"
                 )
             check_int("top_k", self.top_k, 1, router.reach)
+            router.backend = self.backend if router.backend == "auto" else router.backend
+            if self.balance.loss == "gshard" and isinstance(router.choice, ExpertChoice):
+                raise ValueError("balance_loss is 'gshard', but ExpertChoice has no first choices")
             if self.balance.loss == "load_importance" and not router.noise:
                 raise ValueError(
                     "balance_loss is 'load_importance'; it needs a router with noise > 0"
@@ -328,9 +353,10 @@ def _is_built_in(router: nn.Module) -> bool:
     )
 
 
-def _warn_of_no_probs() -> None:
-    if not torch.compiler.is_compiling():
-        warnings.warn(
-            "The router gives no probs, so there is no balance loss. Set balance_weight=0.",
-            stacklevel=2,
-        )
+def _warn_of_missing_losses(routing: Routing, balance_weight: float, z_weight: float) -> None:
+    for field, name, weight in (("probs", "balance", balance_weight), ("logits", "z", z_weight)):
+        if weight and getattr(routing, field) is None:
+            message = (
+                f"The routing gives no {field}, so there is no {name} loss. Set {name}_weight=0."
+            )
+            warnings.warn(message, stacklevel=2)

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from moe_integrations.layer.base import layers_in
@@ -42,10 +43,11 @@ def record_routing(model: nn.Module) -> Iterator[dict[str, list[Tensor]]]:
 
     def record(calls: list[Tensor], _: nn.Module, __: object, routing: Routing) -> None:
         if not in_backward():
-            calls.append(routing.ids.flatten(0, -2))
+            calls.append(routing.ids.reshape(-1, routing.ids.shape[-1]))
 
     recorded: dict[str, list[Tensor]] = {}
     with contextlib.ExitStack() as hooks:
+        hooks.enter_context(torch.compiler.set_stance("force_eager"))  # A graph runs no new hook.
         for name, layer in layers_in(model, MoE).items():
             hook = functools.partial(record, recorded.setdefault(name, []))
             for router in layer.routers():

@@ -66,7 +66,7 @@ class EvenLoader:
 
     def _filled_to_length(self, batches: Iterator[Any]) -> Iterator[Any]:
         batch, missing = self._lent, len(self) - len(self._loader)
-        for batch in batches:  # noqa: UP028  The last one becomes the filler.
+        for batch in batches:  # The last one becomes the filler.
             yield batch
         yield from itertools.repeat(Filler(batch), missing)
 

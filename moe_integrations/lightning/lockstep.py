@@ -26,8 +26,8 @@ from moe_integrations.parallel.uneven import filler_step, rows_in
 
 _STAGES = ("train", "validation", "test")
 _UNEVEN_COMBINATION = (
-    "Combined loaders run dry at different batches on a rank, so a sample would be lost or repeated. "
-    "Use DataLoader(drop_last=True), or MoEStrategy(pad_samplers=True)"
+    "Combined loaders run dry at different batches on a rank, so a sample would be lost or "
+    "repeated. Give them equally many batches on all ranks, as MoEStrategy(pad_samplers=True) does"
 )
 
 
@@ -78,7 +78,7 @@ class Lockstep(pl.Callback):
             return
         if self._someone_is_dry:
             raise ValueError(
-                "A collective inside this step would hang, because not every rank has a batch for it. "
+                "A collective inside this step would hang, because not every rank has a batch. "
                 "Move it to the end of the epoch, or use MoEStrategy(pad_samplers=True)"
             )
         self._wait_for_all()

@@ -10,29 +10,35 @@ def refuse_what_cannot_work(trainer: Any, fsdp: bool, sharded_checkpoints: bool)
     module, several = trainer.lightning_module, trainer.world_size > 1
     steps = (module.training_step, module.validation_step, module.test_step, module.predict_step)
     averaging = any(isinstance(callback, WeightAveraging) for callback in trainer.callbacks)
-    rules = {
-        "a step that takes dataloader_iter, whose batches it cannot even out; take batch instead": any(
-            "dataloader_iter" in inspect.signature(step).parameters for step in steps
-        ),
-        "a val_check_interval in time, on which ranks disagree; give it in batches": (
-            several and trainer._val_check_time_interval is not None
-        ),
-        "ModelCheckpoint(save_on_exception=True), since one rank cannot gather the experts alone; "
-        "use every_n_train_steps": several
-        and any(isinstance(c, ModelCheckpoint) and c.save_on_exception for c in trainer.callbacks),
-        "StochasticWeightAveraging, which would save one rank's experts; use WeightAveraging": any(
-            isinstance(callback, StochasticWeightAveraging) for callback in trainer.callbacks
-        ),
-        "WeightAveraging with fsdp=True, checkpoint='sharded' or weights on the meta device, since it "
-        "copies the whole model; leave those out": averaging
-        and (fsdp or sharded_checkpoints or any(p.is_meta for p in module.parameters())),
-        "fsdp=True with manual optimisation, which steps inside FSDP2's forward pass; use fsdp=False": (
-            fsdp and not module.automatic_optimization
-        ),
-        "fsdp=True with fp16 loss scaling; use bf16": (
-            fsdp and getattr(trainer.precision_plugin, "scaler", None) is not None
-        ),
-    }
-    for what, applies in rules.items():
-        if applies:
-            raise ValueError(f"MoEStrategy cannot run {what}")
+    saves_alone = any(
+        isinstance(callback, ModelCheckpoint) and callback.save_on_exception
+        for callback in trainer.callbacks
+    )
+    on_meta = any(parameter.is_meta for parameter in module.parameters())
+
+    if any("dataloader_iter" in inspect.signature(step).parameters for step in steps):
+        _refuse("a step that takes dataloader_iter", "it cannot even out those batches", "batch")
+    if several and trainer._val_check_time_interval is not None:
+        _refuse("a val_check_interval in time", "ranks disagree on it", "a number of batches")
+    if several and saves_alone:
+        _refuse(
+            "save_on_exception=True", "one rank cannot gather the experts", "every_n_train_steps"
+        )
+    if any(isinstance(callback, StochasticWeightAveraging) for callback in trainer.callbacks):
+        _refuse("StochasticWeightAveraging", "it would save one rank's experts", "WeightAveraging")
+    if averaging and (fsdp or sharded_checkpoints or on_meta):
+        _refuse(
+            "WeightAveraging with fsdp=True, checkpoint='sharded' or weights on the meta device",
+            "it copies and saves the whole model",
+            "the defaults",
+        )
+    if fsdp and not module.automatic_optimization:
+        _refuse(
+            "fsdp=True with manual optimisation", "it steps inside a forward pass", "fsdp=False"
+        )
+    if fsdp and getattr(trainer.precision_plugin, "scaler", None) is not None:
+        _refuse("fsdp=True with fp16 loss scaling", "ranks would skip different steps", "bf16")
+
+
+def _refuse(what: str, reason: str, instead: str) -> None:
+    raise ValueError(f"MoEStrategy cannot run {what}, because {reason}; use {instead}")

@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 from moe_integrations._checks import check_choice, check_int
 from moe_integrations.checkpoint import load_checkpoint, save_checkpoint
 from moe_integrations.checkpoint.folder import Stored
+from moe_integrations.collectives.dtensors import is_dtensor, local
 from moe_integrations.collectives.groups import failing_together, from_every_rank, require_same
 from moe_integrations.lightning.callbacks.aux_loss import AuxLoss
 from moe_integrations.lightning.launcher import GatheringLauncher
@@ -32,9 +33,8 @@ from moe_integrations.parallel.overflow import spread_overflow
 from moe_integrations.parallel.replicas import follower_of
 from moe_integrations.parallel.shard import shard_experts
 from moe_integrations.parallel.start import materialize
-from moe_integrations.parallel.tensors import is_dtensor, local
 from moe_integrations.parallel.uneven import rows_in
-from moe_integrations.parallel.wrap import fully_shard_model
+from moe_integrations.parallel.wrap import ddp_group, fully_shard_model
 
 _FOLDER = "moe_sharded_checkpoint"  # In a loaded checkpoint: where its tensors are.
 
@@ -116,7 +116,8 @@ class MoEStrategy(DDPStrategy):
         super().setup_environment()
         if self.world_size % self._tensor_parallel:
             raise ValueError(
-                f"tensor_parallel is {self._tensor_parallel}; it must divide the {self.world_size} ranks"
+                f"tensor_parallel is {self._tensor_parallel}; "
+                f"it must divide the {self.world_size} ranks"
             )
         if self._tensor_parallel > 1:
             shape = (self.world_size // self._tensor_parallel, self._tensor_parallel)
@@ -172,7 +173,9 @@ class MoEStrategy(DDPStrategy):
                 raise ValueError(
                     "fsdp is False, but DDP cannot hold the model's DTensors; use fsdp=True"
                 )
-            super().configure_ddp()
+            options = {"process_group": ddp_group(self._module, self.layout)} | self._ddp_kwargs
+            with changed(self, _ddp_kwargs=options):
+                super().configure_ddp()
             self.layout.sync_replicas(self.model)  # type: ignore[arg-type]
         elif not hasattr(self._module, "unshard"):
             from torch.distributed.fsdp import register_fsdp_forward_method  # Slow to import.

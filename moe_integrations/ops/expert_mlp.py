@@ -1,6 +1,6 @@
 """The fused expert MLP. Backward keeps the inputs and the first product, and nothing else."""
 
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -47,16 +47,21 @@ def _expert_mlp_backward(
     saved: Tensor,
     order: Tensor,
     offsets: Tensor,
-    inputs: list[Tensor | None],
+    x: Tensor,
+    weights: Tensor,
+    w_in: Tensor,
+    w_out: Tensor,
+    bias_in: Tensor | None,
+    bias_out: Tensor | None,
     wanted: list[bool],
     activation: str,
     backend: str,
 ) -> list[Tensor]:
     """Returns the wanted gradients only."""
-    x, weights, *parameters = cast(list[Tensor], inputs)
     plan = Plan(order, offsets, *weights.shape)
+    parameters = MLPParameters(w_in, w_out, bias_in, bias_out)
     grads = select(x.device, backend).expert_mlp_backward(
-        dy, saved, x, weights, plan, MLPParameters(*parameters), activation, wanted
+        dy, saved, x, weights, plan, parameters, activation, wanted
     )
     return [grad for grad in grads if grad is not None]
 
@@ -70,7 +75,7 @@ def _shapes(x: Tensor, _: Tensor, w_in: Tensor, w_out: Tensor, *rest: Any) -> tu
 
 @_expert_mlp_backward.register_fake
 def _backward_shapes(*arguments: Any) -> list[Tensor]:
-    inputs, wanted = arguments[4:6]
+    inputs, wanted = arguments[4:10], arguments[10]
     chosen = (t for t, want in zip(inputs, wanted, strict=True) if want)
     return [torch.empty_like(t) if t.ndim == 3 else t.new_empty(t.shape) for t in chosen]
 
@@ -88,7 +93,7 @@ def _backward(ctx: Any, dy: Tensor | None, _: None) -> tuple[Tensor | None, ...]
     if dy is None:
         return (None,) * 11
     grads = _expert_mlp_backward(
-        dy, saved, order, offsets, inputs, ctx.wanted, ctx.activation, ctx.backend
+        dy, saved, order, offsets, *inputs, ctx.wanted, ctx.activation, ctx.backend
     )
     remaining = iter(grads)
     return *(next(remaining) if want else None for want in ctx.wanted), *[None] * 5

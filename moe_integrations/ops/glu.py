@@ -5,18 +5,21 @@ from typing import Any
 from torch import Tensor, nn
 
 from moe_backends import reference, select
-from moe_integrations._checks import check_int, check_number
+from moe_integrations._checks import check_backend, check_int, check_number
 from moe_integrations.ops.library import exporting_to_onnx, operator
 
 
 class _GatedUnit(nn.Module):
     def __init__(self, *, glu_interleave_size: int | None = None, backend: str = "auto") -> None:
         super().__init__()
+        check_backend(backend)
         if glu_interleave_size is not None:
             check_int("glu_interleave_size", glu_interleave_size)
         self.glu_interleave_size, self.backend = glu_interleave_size, backend
 
     def _activate(self, x: Tensor, scales: Tensor | None, clamp: list[float] | None) -> Tensor:
+        if not x.is_floating_point():
+            raise TypeError(f"x has dtype {x.dtype}; it must be a floating-point one")
         width = x.shape[-1]
         block = self.glu_interleave_size or max(width // 2, 1)
         if width == 0 or width % (2 * block):

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from moe_backends import select
 from moe_backends.records import dense
-from moe_integrations._checks import check_int
+from moe_integrations._checks import check_backend, check_int
 from moe_integrations.ops import standard
 from moe_integrations.ops.library import autocast, exporting_to_onnx, operator
 from moe_integrations.ops.tokens import offsets_of
@@ -33,6 +33,7 @@ class GroupedLinear(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
+        check_backend(backend)
         check_int("num_groups", num_groups)
         check_int("in_features", in_features)
         check_int("out_features", out_features)
@@ -56,6 +57,9 @@ class GroupedLinear(nn.Module):
             raise ValueError(
                 f"rows has shape {list(rows.shape)}; it must be [N, {self.in_features}]"
             )
+        counts = torch.as_tensor(counts)
+        if scales is not None and scales.shape != rows.shape[:1]:
+            raise ValueError(f"scales has shape {list(scales.shape)}; it must be [{len(rows)}]")
         if counts.shape != (self.num_groups,):
             raise ValueError(
                 f"counts has shape {list(counts.shape)}; it must be [{self.num_groups}]"

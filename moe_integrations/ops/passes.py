@@ -1,5 +1,6 @@
 """Which of autograd's passes is running. torch has no public way to ask."""
 
+import traceback
 from collections.abc import Callable
 
 import torch
@@ -12,7 +13,12 @@ def in_backward() -> bool:
 
 def in_reentrant_first_pass() -> bool:
     """Inside an autograd function's forward, as a reentrant checkpoint's first pass is."""
-    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+    if torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():
+        return False
+    # A compiled graph runs inside an autograd function too, but is never run again.
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    applying = next((f for f in frames if f.f_code is torch.autograd.Function.apply.__code__), None)
+    return applying is None or applying.f_locals["cls"].__name__ != "CompiledFunction"
 
 
 def after_backward(callback: Callable[[], None]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 
 @contextlib.contextmanager
-def changed(target: object, **values: object) -> Iterator[None]:
+def changed(target: object, /, **values: object) -> Iterator[None]:
     """Sets attributes on one object, which may hide methods of its class, then takes them back."""
     for name in values:
         getattr(target, name)  # Another library may have renamed it.

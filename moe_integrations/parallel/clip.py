@@ -13,7 +13,8 @@ from torch.distributed import ProcessGroup
 from moe_backends.records import sum_dtype
 from moe_integrations._checks import check_number
 from moe_integrations.collectives.all_to_all import all_to_all
-from moe_integrations.parallel.tensors import held_experts, is_dtensor, local
+from moe_integrations.collectives.dtensors import is_dtensor, local
+from moe_integrations.parallel.tensors import held_experts
 
 
 @torch.no_grad()

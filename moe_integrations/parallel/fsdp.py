@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from moe_integrations.collectives.groups import default_device_type
 from moe_integrations.parallel.attributes import changed
 from moe_integrations.parallel.tensors import sharded_layers
 
@@ -34,7 +35,7 @@ def shard_over_replicas(
             if (first := next(module.parameters(), None)) is not None and not hasattr(
                 module, "unshard"
             ):
-                mesh = mesh_on(first.device.type)
+                mesh = mesh_on(default_device_type() if first.is_meta else first.device.type)
                 defaults: dict[str, Any] = {"shard_placement_fn": even_dim}
                 fully_shard(module, mesh=mesh, **defaults | options)
 

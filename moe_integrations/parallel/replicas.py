@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._pytree import tree_leaves
+from torch.nn.parallel.distributed import _find_tensors
 
 from moe_integrations.layer.base import layers_in
 from moe_integrations.layer.moe import MoE
@@ -31,7 +31,7 @@ class _Follower:
         self.experts = experts
 
     def __call__(self, dense: DistributedDataParallel, _: object, output: Any) -> None:
-        outputs = [t for t in tree_leaves(output) if isinstance(t, Tensor) and t.requires_grad]
+        outputs = [t for t in _find_tensors(output) if t.requires_grad]
         self.experts.require_backward_grad_sync = dense.require_backward_grad_sync
         self.experts(outputs)
         if outputs and not dense.require_backward_grad_sync:
@@ -46,7 +46,9 @@ class _Follower:
 def follow(dense: DistributedDataParallel, group: ProcessGroup) -> None:
     """Collective. From now on `group` averages the experts' gradients whenever `dense` syncs."""
     modules = [m for layer in layers_in(dense, MoE).values() for m in local_modules(layer)]
-    parameters = [p for p in nn.ModuleList(modules).parameters() if p.requires_grad]
+    averaged = set(map(id, dense._module_parameters))
+    trained = (p for p in nn.ModuleList(modules).parameters() if p.requires_grad)
+    parameters = [p for p in trained if id(p) not in averaged]
     if follower_of(dense) is not None or not parameters:
         return
     experts = DistributedDataParallel(

@@ -18,6 +18,8 @@ from moe_integrations.parallel.attributes import changed
 from moe_integrations.parallel.fsdp import kept_gathered
 from moe_integrations.parallel.tensors import sharded_layers
 
+_active: list[Server] = []  # The server of the outermost open block.
+
 
 @contextlib.contextmanager
 def serve_experts(model: nn.Module) -> Iterator[Callable[[], None]]:
@@ -27,23 +29,30 @@ def serve_experts(model: nn.Module) -> Iterator[Callable[[], None]]:
     any other collective inside, call the function that this yields: it serves until every rank
     has called it. Under FSDP2 the weights stay gathered throughout.
     """
-    layers: list[tuple[ExpertLayer, Any]] = [(la, la.exchange) for la, _ in sharded_layers(model)]
-    if len({exchange.placement for _, exchange in layers}) > 1:
-        raise ValueError("model has layers in different layouts; serve each part on its own")
+    sharded = sharded_layers(model)
+    if len({placement for _, placement in sharded} | {s.placement for s in _active}) > 1:
+        raise ValueError("The layers to serve have different layouts; serve one after the other")
+    layers: list[tuple[ExpertLayer, Any]] = [(layer, layer.exchange) for layer, _ in sharded]
+    new = [(layer, exchange) for layer, exchange in layers if exchange.server is None]
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.no_grad())
-        if layers and layers[0][1].server is not None:  # Inside another serve_experts.
-            yield layers[0][1].server.wait_for_all
+        if _active and not new:
+            yield _active[0].wait_for_all
             return
+        if _active:  # Another model joins the block that is open: they share its process group.
+            _active[0].wait_for_all()
+        elif new:
+            device = next((p.device for p in new[0][0].parameters()), device_of(None))
+            _active.append(Server(sharded[0][1], device))
+            stack.callback(_active.clear)
         stack.enter_context(_without_dense_collectives(model))
-        if not layers:
+        if not new:
             yield lambda: None
             return
-        placement = layers[0][1].placement
-        device = next((p.device for p in layers[0][0].parameters()), device_of(None))
-        server = Server(placement, [functools.partial(_run, *pair) for pair in layers], device)
-        for number, (_, exchange) in enumerate(layers):
-            stack.enter_context(changed(exchange, server=server, layer=number))
+        server = _active[0]
+        for layer, exchange in new:
+            stack.enter_context(changed(exchange, server=server, layer=len(server.layers)))
+            server.layers.append(functools.partial(_run, layer, exchange))
         try:
             yield server.wait_for_all
         except Exception:

@@ -98,6 +98,8 @@ def shard_experts(
             )
             _keep_own_part(layer, layout, done)
             layer.register_forward_pre_hook(refuse_mixed_experts)
+        elif transport != Transport(1, "auto"):
+            layer.exchange.transport = transport  # type: ignore[attr-defined]
     hide_experts_from_ddp(model)
     return layout
 

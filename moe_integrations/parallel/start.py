@@ -4,12 +4,12 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from moe_integrations.collectives.dtensors import is_dtensor
 from moe_integrations.collectives.groups import from_every_rank
 from moe_integrations.collectives.rooted import broadcast_from_rank0
 from moe_integrations.experts.builtin import RoutedExperts, SharedExpert, draw_seed
 from moe_integrations.layer.base import layers_in
 from moe_integrations.layer.moe import MoE
-from moe_integrations.parallel.tensors import is_dtensor
 from moe_integrations.routing.routers import Router
 
 

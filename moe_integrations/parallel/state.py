@@ -7,17 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from moe_integrations.collectives.dtensors import distributed_like, is_dtensor, whole
 from moe_integrations.collectives.groups import from_every_rank, rank_in
 from moe_integrations.collectives.rooted import gather_to_rank0
 from moe_integrations.layer.base import parts_of, unwrapped
 from moe_integrations.layer.shard_state import SHARD_KEY
-from moe_integrations.parallel.tensors import (
-    Held,
-    distributed_like,
-    held_experts,
-    sharded_layers,
-    whole,
-)
+from moe_integrations.parallel.tensors import Held, held_experts, sharded_layers
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
@@ -25,8 +20,8 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
 
     Rank 0 is the first of the layout's mesh. The tensors are gathered one at a time.
     """
-    held, root, state = held_experts(model), _is_root(model), {}
-    for name, value in model_state(model).items():
+    own, held, root, state = model_state(model), held_experts(model), _is_root(model), {}
+    for name, value in own.items():
         if isinstance(value, Tensor):
             value = _gathered(name, whole(value), held.get(id(value)), root)
         if root:
@@ -35,13 +30,22 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
 
 
 def model_state(model: nn.Module) -> dict[str, Any]:
-    """The model's own parameters and buffers, by their one-process names."""
+    """The model's own parameters and buffers, by their one-process names.
+
+    It makes FSDP2 put its shards back, so call it before `held_experts`.
+    """
     state = unwrapped(model).state_dict(keep_vars=True)
-    return {name: value for name, value in state.items() if name.split(".")[-1] != SHARD_KEY}
+    return {_plain(name): value for name, value in state.items() if not name.endswith(SHARD_KEY)}
+
+
+def _plain(name: str) -> str:
+    """Without the traces of `torch.compile` on a part of the model."""
+    return name.replace("_orig_mod.", "")
 
 
 def full_optimizer_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
     """Collective. On rank 0, a CPU copy of the optimizer's one-process state dict; else {}."""
+    model_state(model)
     held, root, own = held_experts(model), _is_root(model), optimizer.state_dict()
     state: dict[int, Any] = {}
     for index, parameter in enumerate(parameters_of(optimizer)):
@@ -62,12 +66,13 @@ def full_optimizer_state(model: nn.Module, optimizer: Optimizer) -> dict[str, An
 
 def own_state_dict(model: nn.Module, full: dict[str, Any]) -> dict[str, Any]:
     """This rank's part of a one-process state dict, ready for `load_state_dict` under FSDP2 too."""
+    present = unwrapped(model).state_dict(keep_vars=True)
     held, own = held_experts(model), copy.copy(full)
-    for name, value in unwrapped(model).state_dict(keep_vars=True).items():
-        if name.split(".")[-1] == SHARD_KEY:
+    for name, value in present.items():
+        if name.endswith(SHARD_KEY):
             own.setdefault(name, value)
-        elif name in full:
-            own[name] = _own(name, full[name], value, held.get(id(value)))
+        elif (key := name if name in own else _plain(name)) in own:
+            own[name] = _own(name, own.pop(key), value, held.get(id(value)))
     return own
 
 
@@ -85,7 +90,7 @@ def own_optimizer_state(
 
 def _own(name: str, value: Any, like: Any, how: Held | None) -> Any:
     """`value`, cut as `like` is, if it has the one-process shape of `like`."""
-    if not isinstance(value, Tensor) or not isinstance(like, Tensor):
+    if not isinstance(value, Tensor) or not isinstance(like, Tensor) or is_dtensor(value):
         return value
     if how is not None and value.shape == how.known_cut(name).shape:
         value = how.known_cut(name).take(value, how.part)

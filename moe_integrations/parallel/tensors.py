@@ -1,8 +1,8 @@
 """Tells a model's sharded expert tensors from the rest, by module and never by a tag."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 
 from moe_integrations.exchange.placement import Placement
 from moe_integrations.experts.cuts import Cut, Part
@@ -45,27 +45,3 @@ def local_modules(layer: ExpertLayer) -> list[nn.Module]:
     if isinstance(layer.experts, nn.ModuleList):
         return [layer.experts[e] for e in layer.part.experts(layer.num_experts)]
     return [layer.experts]
-
-
-def is_dtensor(tensor: object) -> bool:
-    return hasattr(tensor, "device_mesh")  # Importing DTensor takes most of a second.
-
-
-def local(tensor: Any) -> Tensor:
-    """This rank's elements of a tensor or DTensor, sharing their memory."""
-    return tensor.detach().to_local() if is_dtensor(tensor) else tensor.detach()
-
-
-def whole(tensor: Any) -> Tensor:
-    """All elements of a tensor or DTensor. For a DTensor it is a collective."""
-    return tensor.detach().full_tensor() if is_dtensor(tensor) else tensor.detach()
-
-
-def distributed_like(model_tensor: Any, tensor: Tensor) -> Tensor:
-    """`tensor`, which every rank has whole, as a DTensor if `model_tensor` is one."""
-    if not is_dtensor(model_tensor):
-        return tensor
-    from torch.distributed.tensor import distribute_tensor
-
-    mesh, placements = model_tensor.device_mesh, model_tensor.placements
-    return distribute_tensor(tensor, mesh, placements, src_data_rank=None)

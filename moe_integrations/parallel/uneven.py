@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import io
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Generic, TypeVar
 
@@ -21,7 +22,7 @@ Batch = TypeVar("Batch")
 
 
 def rows_in(batch: Any) -> int:
-    """The length of the batch's first tensor or array or, if it has none, of its list of strings."""
+    """The length of the batch's first tensor or array, or else of its list of strings."""
     leaves = list(_leaves(batch))
     for kind in (Tensor | np.ndarray, list | tuple):
         if (first := next((leaf for leaf in leaves if isinstance(leaf, kind)), None)) is not None:
@@ -105,9 +106,21 @@ def lend(batch: list[Any] | None, group: ProcessGroup | None) -> Any:
     """Collective. The batch of the last rank that has one, which it gives in a list."""
     lender = torch.tensor(-1 if batch is None else rank_in(group), device=device_of(group))
     dist.all_reduce(lender, dist.ReduceOp.MAX, group)
-    box = list(batch or [None])
+    box: list[Any] = [None]
+    if batch is not None and int(lender) == rank_in(group):
+        torch.save(batch[0], buffer := io.BytesIO())
+        box = [buffer.getvalue()]
     dist.broadcast_object_list(box, group=group, group_src=int(lender))
-    return box[0]
+
+    def here(storage: Any, location: str) -> Any:
+        """A tensor on the lender's accelerator goes to this rank's."""
+        return (
+            storage
+            if location == "cpu"
+            else storage.to(device=torch.device(location.split(":")[0]))
+        )
+
+    return torch.load(io.BytesIO(box[0]), map_location=here, weights_only=False)  # From a peer.
 
 
 @contextlib.contextmanager

@@ -4,16 +4,19 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
+from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
 
+from moe_integrations.collectives.dtensors import is_dtensor
 from moe_integrations.collectives.groups import device_of
 from moe_integrations.layer.base import layers_in
 from moe_integrations.layer.moe import MoE
 from moe_integrations.parallel.layout import Layout
 from moe_integrations.parallel.shard import shard_experts
 from moe_integrations.parallel.start import copy_from_rank0, materialize
-from moe_integrations.parallel.tensors import held_experts, is_dtensor
+from moe_integrations.parallel.state import own_state_dict
+from moe_integrations.parallel.tensors import held_experts
 
 
 def parallelize(
@@ -45,12 +48,26 @@ def parallelize(
         raise ValueError(f"{on_meta[0]} is on the meta device; only MoE layers may be")
     if fsdp:
         return fully_shard_model(model, layout, mesh, dict(wrapper_options or {}))
-    options = {"process_group": layout.group("data"), **(wrapper_options or {})}
+    options = {"process_group": ddp_group(model, layout), **(wrapper_options or {})}
     for tensor in _dense_tensors(model) if layout.tensor_parallel > 1 else ():
         copy_from_rank0(tensor, layout.group("tensor"))
     ddp = DistributedDataParallel(model, **options)
     layout.sync_replicas(ddp)
     return ddp
+
+
+def ddp_group(model: nn.Module, layout: Layout) -> ProcessGroup:
+    """Collective. The group for DDP. It refuses a model with nothing to average, so if only the
+    experts train, it gets those and their replicas."""
+    held = held_experts(model)
+    if any(p.requires_grad and id(p) not in held for p in model.parameters()):
+        return layout.group("data")
+    for tensor in _dense_tensors(model):
+        copy_from_rank0(tensor, layout.group("all"))
+    here = {name for name, p in model.named_parameters() if id(p) in held and p.numel()}
+    ignored: Any = model._ddp_params_and_buffers_to_ignore
+    ignored[:] = [name for name in ignored if name not in here]
+    return layout.group("replicas")
 
 
 def fully_shard_model(
@@ -72,7 +89,15 @@ def fully_shard_model(
         data_mesh = layout.data_mesh(next(model.parameters()).device.type)
     for block in _blocks(model):
         fully_shard(block, mesh=data_mesh, **options)
+    model.register_load_state_dict_pre_hook(_distribute_full_tensors)
     return model
+
+
+def _distribute_full_tensors(
+    model: nn.Module, state: dict[str, Any], prefix: str, *_: object
+) -> None:
+    if not prefix:
+        state.update(own_state_dict(model, state))
 
 
 def _dense_tensors(model: nn.Module) -> list[Any]:

@@ -1,5 +1,6 @@
 """Keeps DDP and FSDP2 from treating different experts as copies of each other."""
 
+import weakref
 from typing import Any
 
 import torch
@@ -7,9 +8,13 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from moe_integrations.collectives.dtensors import is_dtensor
+from moe_integrations.exchange.placement import Placement
 from moe_integrations.layer.base import ExpertLayer
 from moe_integrations.parallel.replicas import follower_of
-from moe_integrations.parallel.tensors import held_experts, is_dtensor, local_modules
+from moe_integrations.parallel.tensors import held_experts, local_modules
+
+_checked: "weakref.WeakKeyDictionary[Any, weakref.WeakSet[Any]]" = weakref.WeakKeyDictionary()
 
 
 def hide_experts_from_ddp(model: nn.Module) -> None:
@@ -31,29 +36,50 @@ def refuse_mixed_experts(layer: ExpertLayer, _: object) -> None:
 
 
 def _check(layer: ExpertLayer) -> None:
-    placement, ddp = layer.placement, DistributedDataParallel._active_ddp_module
-    module = local_modules(layer)[0]
-    parameter = next(module.parameters(), None)
-    if placement is None or parameter is None:
+    parameters = [p for module in local_modules(layer) for p in module.parameters()]
+    if layer.placement is None or not parameters:
         return
-    if ddp is not None and parameter.requires_grad:
-        averaged = id(parameter) in map(id, ddp._module_parameters)
-        peers = set(dist.get_process_group_ranks(ddp.process_group)) if averaged else set()
-        if len(peers.intersection(placement.members("exchange"))) > 1:
-            raise ValueError(
-                "DistributedDataParallel has overwritten this rank's experts with rank 0's. Build "
-                "the model again and use parallelize(model), or shard the module that DDP wraps"
-            )
-        if not averaged and placement.replicas > 1 and follower_of(ddp) is None:
-            raise ValueError(
-                f"The experts have {placement.replicas} replicas, which DistributedDataParallel "
-                "does not average. Use parallelize(model), or call layout.sync_replicas(ddp)"
-            )
-    if getattr(module, "_is_fsdp_managed_module", False) and placement.exchange_size > 1:
-        own_unit = hasattr(module, "unshard")
-        mesh = parameter.device_mesh.mesh.flatten().tolist() if is_dtensor(parameter) else None  # type: ignore[attr-defined]
-        if not own_unit or mesh not in (None, list(placement.members("replicas"))):
-            raise ValueError(
-                "FSDP2 has mixed different ranks' experts. Build the model again, and call "
-                "layout.fully_shard_experts(model) before fully_shard(model)"
-            )
+    needs_sync = layer.placement.replicas > 1 and any(p.requires_grad for p in parameters)
+    ddp = DistributedDataParallel._active_ddp_module
+    if ddp is not None and layer not in _checked.setdefault(ddp, weakref.WeakSet()):
+        _check_ddp(ddp, layer.placement, parameters, needs_sync)
+        _checked[ddp].add(layer)
+    _check_fsdp(layer, layer.placement, parameters[0], needs_sync)
+
+
+def _check_ddp(
+    ddp: DistributedDataParallel, placement: Placement, experts: list[Any], needs_sync: bool
+) -> None:
+    managed = not set(map(id, experts)).isdisjoint(map(id, ddp._module_parameters))
+    peers = set(dist.get_process_group_ranks(ddp.process_group))
+    if managed and len(peers.intersection(placement.members("exchange"))) > 1:
+        raise ValueError(
+            "DistributedDataParallel has overwritten this rank's experts with rank 0's. Build "
+            "the model again and use parallelize(model), or shard the module that DDP wraps"
+        )
+    if needs_sync and not managed and follower_of(ddp) is None:
+        raise ValueError(
+            f"The experts have {placement.replicas} replicas, which DistributedDataParallel "
+            "does not average. Use parallelize(model), or call layout.sync_replicas(ddp)"
+        )
+
+
+def _check_fsdp(layer: ExpertLayer, placement: Placement, expert: Any, needs_sync: bool) -> None:
+    module = local_modules(layer)[0]
+    if getattr(module, "_is_fsdp_managed_module", False):
+        mesh = expert.device_mesh.mesh.flatten().tolist() if is_dtensor(expert) else None
+        own_unit = hasattr(module, "unshard") and mesh in (
+            None,
+            list(placement.members("replicas")),
+        )
+        fault = (
+            "" if own_unit or placement.exchange_size == 1 else "has mixed different ranks' experts"
+        )
+    else:
+        ignored = needs_sync and getattr(layer, "_is_fsdp_managed_module", False)
+        fault = "does not average the experts' replicas" if ignored else ""
+    if fault:
+        raise ValueError(
+            f"FSDP2 {fault}. Build the model again, and call "
+            "layout.fully_shard_experts(model) before fully_shard(model)"
+        )

@@ -84,9 +84,7 @@ class Balance:
             importance = by_scope(routing.probs)
         if routing.probs is not None:
             entropy = by_scope(_entropy(routing.probs.detach())).sum()
-        if with_z:
-            if routing.logits is None:
-                raise ValueError("z_weight is above 0, which needs a routing with logits")
+        if with_z and routing.logits is not None:
             z = by_scope(routing.logits.logsumexp(1, keepdim=True).square()).sum()
         if self.scope in ("rank", "sequence"):
             local_losses = self.formula(load, importance, tokens).sum()

@@ -68,7 +68,9 @@ class ExpertChoice(TopK):
         real: Tensor | int = tokens
         if mask is not None:
             scores, real = scores.where(mask[:, None], -torch.inf), mask.sum()
-        best = top_k(scores.T, _quota(tokens, experts, k), backend)
+        # Export would fix whether the quota is 1, so there every token is ranked.
+        ranked = tokens if torch.compiler.is_exporting() else _quota(tokens, experts, k)
+        best = top_k(scores.T, ranked, backend)
         taken = torch.arange(best.shape[1], device=best.device) * experts < k * real
         own_id = torch.arange(experts, device=best.device)[:, None].where(taken, -1)
         return best.new_full((experts, tokens), -1).scatter(1, best, own_id).T

@@ -27,6 +27,10 @@ def flattened(routing: Routing, x: Tensor, experts: int, trusted: bool) -> Routi
     """Checks a routing of x [..., D], and gives it one row for each token."""
     if not isinstance(routing, Routing):
         raise TypeError(f"the routing is a {type(routing).__name__}; it must be a Routing")
+    if not isinstance(routing.ids, Tensor) or not isinstance(routing.weights, Tensor):
+        raise TypeError(
+            "routing.ids and routing.weights must be tensors; to replay ids, give them alone"
+        )
     if routing.ids.is_floating_point() or routing.ids.dtype == torch.bool:
         raise TypeError(f"routing.ids has dtype {routing.ids.dtype}; it must hold integers")
     k = max(routing.ids.shape[-1], 1) if routing.ids.ndim else 1

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from moe_integrations._checks import check_choice, check_int, check_number
+from moe_integrations._checks import check_backend, check_choice, check_int, check_number
 from moe_integrations.ops.precise_linear import precise_linear
 from moe_integrations.ops.tokens import checked_ids, normalized
 from moe_integrations.routing.choice import TopK
@@ -50,6 +50,7 @@ class Router(nn.Module):
         check_int("num_experts", num_experts)
         check_choice("scores", scores, ["softmax", "sigmoid"])
         check_choice("normalize", normalize, [None, True, False])
+        check_backend(backend)
         check_number("scale", scale, 0)
         check_number("noise", noise, 0)
         check_number("bias_rate", bias_rate, 0)
@@ -115,6 +116,7 @@ class Router(nn.Module):
     def update_bias(self, counts: Tensor) -> None:
         """Raises the bias of experts below the mean of int64 counts [E], and lowers those above."""
         if self.selection_bias is not None:
+            self.selection_bias = self.selection_bias.float()  # `assign=True` may have loaded bf16.
             self.selection_bias += self.bias_rate * (counts.sum() - len(counts) * counts).sign()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Router":

@@ -1,7 +1,8 @@
 """Experts with Tutel's parameters, drawn in Tutel's order, and computed by our kernels."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -26,8 +27,27 @@ def _kernel_name(function: Any) -> str | None:
     return _FUSED.get(function)
 
 
-class FusedExpertsNetwork(MLP):
+class _WithActivationFn(MLP):
+    """Runs fused while `activation_fn`, which programs may replace, is one that has a kernel."""
+
+    _kernels: Mapping[str | None, str]
+
+    def __init__(self) -> None:
+        super().__init__(self._by_function, 0.0, "auto")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "activation_fn":
+            self.activation = self._kernels.get(_kernel_name(value), self._by_function)
+
+    def _by_function(self, pre: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class FusedExpertsNetwork(_WithActivationFn):
     """Tutel's `ffn`: activation_fn(x W1ᵀ + b1) W2 + b2."""
+
+    _kernels = MappingProxyType({name: name for name in ("relu", "gelu", "silu")})
 
     def __init__(
         self,
@@ -45,7 +65,7 @@ class FusedExpertsNetwork(MLP):
             raise ValueError("activation_fn and activation_fn_with_self are both given; give one")
         if activation_fn is None and activation_fn_with_self is None:
             activation_fn = F.relu
-        super().__init__(_kernel_name(activation_fn) or self._by_function, 0.0, "auto")
+        super().__init__()
         check_int("hidden_size_per_expert", hidden_size_per_expert)
         if hidden_size_per_expert % sharded_count:
             raise ValueError(
@@ -93,11 +113,13 @@ class FusedExpertsNetwork(MLP):
         )
 
 
-class LlamaFFNNetwork(MLP):
+class LlamaFFNNetwork(_WithActivationFn):
     """Tutel's `llama_ffn`: (activation_fn(x A) · x B) C, each stored flat.
 
     A slice is a run of the flat array, which computes nothing alone, so slices are always gathered.
     """
+
+    _kernels = MappingProxyType({"silu": "swiglu", "gelu": "geglu"})
 
     def __init__(
         self,
@@ -107,8 +129,7 @@ class LlamaFFNNetwork(MLP):
         sharded_count: int,
         activation_fn: Callable[[Tensor], Tensor] = F.silu,
     ) -> None:
-        fused = {"silu": "swiglu", "gelu": "geglu"}.get(_kernel_name(activation_fn) or "")
-        super().__init__(fused or self._by_function, 0.0, "auto")
+        super().__init__()
         check_int("hidden_size_per_expert", hidden_size_per_expert)
         self.activation_fn, self.sharded_count = activation_fn, sharded_count
         self._sizes = num_experts_per_device, model_dim, hidden_size_per_expert

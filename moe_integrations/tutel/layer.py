@@ -30,7 +30,7 @@ from moe_integrations.routing.capacity import seats
 from moe_integrations.routing.record import Routing
 from moe_integrations.routing.routers import chance_of_choice, with_noise
 from moe_integrations.tutel import options
-from moe_integrations.tutel.dispatch import local_loss, most_over, seat_limit
+from moe_integrations.tutel.dispatch import local_loss, seat_limit
 from moe_integrations.tutel.experts import FusedExpertsNetwork, PaddedExperts
 
 __all__ = ["MOELayer", "moe_layer"]
@@ -77,7 +77,7 @@ class MOELayer(ExpertLayer):
             warnings.warn(f"{name} has no effect here; use the layer's arguments", stacklevel=2)
         self.num_local_experts, self.sharded_count, self.world_size = local, slices, ranks
         self.result_func, self.a2a_ffn_overlap_degree = result_func, a2a_ffn_overlap_degree
-        self.is_postscore, self.normalize_gate = is_postscore, normalize_gate
+        self.normalize_gate = normalize_gate
         self.batch_prioritized_routing = batch_prioritized_routing
         self.is_gshard_loss, self.use_2dh = is_gshard_loss, use_2dh
         self._slice_mode = options.slice_mode_of(parallel_type)
@@ -115,6 +115,14 @@ class MOELayer(ExpertLayer):
     @property
     def num_global_experts(self) -> int:
         return self.num_experts
+
+    @property
+    def is_postscore(self) -> bool:
+        return not self.weigh_input
+
+    @is_postscore.setter
+    def is_postscore(self, value: bool) -> None:
+        self.weigh_input = not value
 
     @property
     def group(self) -> Any:
@@ -158,12 +166,12 @@ class MOELayer(ExpertLayer):
             transport = Transport(min(degree, MAX_CHUNKS), mode).check()
             routing = self._route(gate, x, min(top_k or gate.top_k, self.num_experts))
         except (ValueError, TypeError):
-            self.exchange.report_error()
+            self.report_error()
             raise
         ids = routing.ids
         self.dispatch_count = ops.count(ids.view(1, -1), self.num_experts)[0]
         if factor != 0:
-            tokens = most_over(self.group, len(x), x.device) if inequivalent_tokens else len(x)
+            tokens = self.exchange.most_tokens(x) if inequivalent_tokens else len(x)
             alignment = self._alignment(degree, megablocks_size)
             limit = seat_limit(factor, ids.shape[1], tokens, self.num_experts, alignment)
             priority = routing.top_scores() if self.batch_prioritized_routing else None

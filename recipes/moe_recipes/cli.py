@@ -54,7 +54,11 @@ def _add_bench(commands: Any) -> None:
     parser.add_argument("--rounds", type=_positive, default=5, help="the fastest one counts")
     parser.add_argument("--backend", default="auto")
     instead = parser.add_mutually_exclusive_group()
-    instead.add_argument("--strategy", action="store_true", help="instead, time MoEStrategy's own work in the lm recipe")
+    instead.add_argument(
+        "--strategy",
+        action="store_true",
+        help="instead, time MoEStrategy's own work in the lm recipe",
+    )
     instead.add_argument(
         "--link",
         type=_positive,

@@ -1,5 +1,6 @@
 """The types of `moe-train`'s options. The YAML files in `moe_configs` give their values."""
 
+import math
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
@@ -60,7 +61,7 @@ def check_numbers(config: Any, prefix: str = "") -> None:
             check_numbers(value, f"{name}.")
         elif type(value) in (int, float):
             zero = option.metadata.get("may_be_zero")
-            if not (value >= 0 if zero else value > 0):
+            if value == math.inf or not (value >= 0 if zero else value > 0):
                 raise ValueError(
-                    f"{name} is {value}; it must be {'at least' if zero else 'above'} 0"
+                    f"{name} is {value}; it must be finite and {'at least' if zero else 'above'} 0"
                 )

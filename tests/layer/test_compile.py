@@ -6,7 +6,14 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from moe_integrations import MoE, add_aux_loss, balance_on_step, parallelize, routing_stats
+from moe_integrations import (
+    MoE,
+    add_aux_loss,
+    balance_on_step,
+    parallelize,
+    record_routing,
+    routing_stats,
+)
 from moe_integrations.routing import CosineRouter, ExpertChoice, GroupLimited, Router
 from tests.models import DIM, Net, Stacked, assert_same, layer_with, listed, loss_of, tokens
 from tests.ranks import run_ranks
@@ -147,3 +154,31 @@ def test_onnx(setting, tmp_path):
     ):  # The last is all ties.
         (y,) = session.run(None, {"x": x.float().numpy(), "mask": mask.numpy()})
         torch.testing.assert_close(torch.from_numpy(y), layer(x.float(), mask))
+
+
+def test_one_graph_counts_equal_calls_twice_and_those_without_gradients_never():
+    def forward(layer, x):
+        with torch.no_grad():
+            teacher = layer(2 * x)
+        return (layer(x) + layer(x) - teacher).sum()
+
+    layer, x = layer_with("built-in"), tokens(9, 0)
+    compiled = torch.compile(forward, fullgraph=True, backend="aot_eager")
+    assert_same(*(add_aux_loss(layer, run(layer, x)) for run in (compiled, forward)))
+
+
+def test_a_compiled_model_s_routing_is_recorded():
+    layer, x = layer_with("built-in"), tokens(9, 0)
+    (compiled := torch.compile(layer, fullgraph=True, backend="eager"))(x)
+    with record_routing(compiled) as recorded:
+        compiled(x)
+    assert torch.equal(recorded[""][0], layer.router(x, None, 2).ids)
+
+
+@pytest.mark.parametrize("traced", [9, 64])
+def test_exported_expert_choice_with_a_quota_of_one_or_more(traced):
+    layer = layer_with("built-in", 16, top_k=1, router=Router(DIM, 16, choice=ExpertChoice()))
+    length = {"x": {0: torch.export.Dim.DYNAMIC}}
+    exported = torch.export.export(layer, (tokens(traced, 0),), dynamic_shapes=length).module()
+    for x in (tokens(5, 1), tokens(100, 1)):
+        assert_same(exported(x), layer(x))

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from moe_integrations import MoE, add_aux_loss, routing_stats
+from moe_integrations.routing import Router
 from moe_recipes.bench.measure import saved_bytes
 from tests import oracle
 from tests.models import DIM, assert_same, layer_with, loss_of, tokens
@@ -156,7 +157,7 @@ def test_frozen_parts_get_no_gradient_computed(frozen):
     with Operators() as operators:
         add_aux_loss(layer, layer(x).sum()).backward()
     add_aux_loss(whole, whole(x).sum()).backward()
-    wanted = operators.arguments_of("expert_mlp_backward")[0][5]
+    wanted = operators.arguments_of("expert_mlp_backward")[0][10]
     assert wanted[:4] == [False, thawed == "router", thawed == "experts", thawed == "experts"]
     assert len(operators.arguments_of("precise_weight_grad")) == (thawed == "router")
     assert_same(*([p.grad for p in getattr(m, thawed).parameters()] for m in (layer, whole)), 0)
@@ -200,3 +201,20 @@ def test_importing_loads_no_framework():
     heavy = {"lightning", "hydra", "fairseq", "transformers", "triton", "torch._dynamo"}
     program = f"import sys, moe_integrations; print(sorted(sys.modules.keys() & {heavy}))"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"
+
+
+def test_a_second_derivative_raises():
+    layer, x = MoE(DIM, 5, 4, balance_weight=0), torch.randn(3, DIM, requires_grad=True)
+    (grad,) = torch.autograd.grad(layer(x).sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="expert_mlp_backward"):
+        grad.square().sum().backward()
+
+
+def test_the_dtype_and_backend_reach_your_own_modules():
+    experts = torch.nn.ModuleList(torch.nn.Linear(DIM, 1) for _ in range(2))
+    options = {"shared_hidden_dim": 2, "backend": "reference", "dtype": torch.float64}
+    layer = MoE(DIM, None, 2, router=Router(DIM, 2), experts=experts, **options)
+    assert {p.dtype for p in layer.parameters()} == {torch.float64}
+    assert layer.router.backend == "reference"
+    with pytest.raises(ValueError, match="output_dim is 7; the experts give 1"):
+        layer(tokens(3, 0))

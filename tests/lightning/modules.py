@@ -62,11 +62,20 @@ class Module(pl.LightningModule):
 
 def trainer_for(ranks, strategy=None, **options):
     """With no `ranks`, stock Lightning on one device."""
-    quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
-    defaults = {"max_epochs": 2, "accumulate_grad_batches": 2, "gradient_clip_val": MAX_NORM, "use_distributed_sampler": False}
+    quiet = dict.fromkeys(
+        ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
+    )
+    defaults = {
+        "max_epochs": 2,
+        "accumulate_grad_batches": 2,
+        "gradient_clip_val": MAX_NORM,
+        "use_distributed_sampler": False,
+    }
     if not isinstance(strategy, str):
         strategy = MoEStrategy(**strategy or {}) if ranks else "auto"
-    return pl.Trainer(accelerator="cpu", devices=ranks or 1, strategy=strategy, **quiet | defaults | options)
+    return pl.Trainer(
+        accelerator="cpu", devices=ranks or 1, strategy=strategy, **quiet | defaults | options
+    )
 
 
 @functools.cache
@@ -83,7 +92,9 @@ def adding_its_own_aux_loss(kind):
 
 
 def outcome(trainer, module):
-    metrics = {name: value for name, value in trainer.callback_metrics.items() if name != "aux_loss"}
+    metrics = {
+        name: value for name, value in trainer.callback_metrics.items() if name != "aux_loss"
+    }
     rate = trainer.optimizers[0].param_groups[0]["lr"]
     return full_state_dict(module), metrics, trainer.global_step, rate
 

@@ -1,6 +1,7 @@
 """A user's script: `script.py folder=DIR [start=METHOD] [seed=N] [fail=true]`, through Hydra."""
 
 import os
+import sys
 from pathlib import Path
 
 import hydra
@@ -19,7 +20,8 @@ class Launched(Module):
 
     def on_train_batch_start(self, batch, index):
         if self.fail:
-            print("process", os.getpid(), flush=True)
+            sys.stdout.write(f"process {os.getpid()}\n")
+            sys.stdout.flush()
         if self.fail and (self.global_rank, index) == (1, 1):
             raise KeyError("a bug of the user's")
 
@@ -35,5 +37,7 @@ def main(options):
 
 
 if __name__ == "__main__":
-    ConfigStore.instance().store("script", {"folder": ".", "start": "popen", "seed": 0, "fail": False})
+    ConfigStore.instance().store(
+        "script", {"folder": ".", "start": "popen", "seed": 0, "fail": False}
+    )
     main()

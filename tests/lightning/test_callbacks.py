@@ -62,9 +62,19 @@ def test_the_routing_monitor(tmp_path):
     with pytest.warns(UserWarning, match="In 'net'") as caught:
         trainer.fit(Collapsed(), loader(UNEVEN, None))
     ours = [str(warning.message) for warning in caught if "In 'net'" in str(warning.message)]
-    assert ["experts [2, 3] got no token" in ours[0], "2 experts got 100%" in ours[1], len(ours)] == [True, True, 2]
-    logged = {key.removeprefix("routing/net/"): v.item() for key, v in trainer.callback_metrics.items() if "routing" in key}
-    assert logged == pytest.approx({"max_load": 2, "entropy": math.log(4), "drop_rate": 0, "balance_loss": 1})
+    assert [
+        "experts [2, 3] got no token" in ours[0],
+        "2 experts got 100%" in ours[1],
+        len(ours),
+    ] == [True, True, 2]
+    logged = {
+        key.removeprefix("routing/net/"): v.item()
+        for key, v in trainer.callback_metrics.items()
+        if "routing" in key
+    }
+    assert logged == pytest.approx(
+        {"max_load": 2, "entropy": math.log(4), "drop_rate": 0, "balance_loss": 1}
+    )
     assert [(name, step) for name, _, step in images] == [("routing/load", 3), ("routing/load", 6)]
     assert images[0][1][:, 0, ::12].T.tolist() == [[1, 0, 0]] * 2 + [[0, 0, 1]] * 2
     assert heat_map([torch.ones(2), torch.ones(3)]).shape == (3, 24, 36)
@@ -73,7 +83,9 @@ def test_the_routing_monitor(tmp_path):
 def under_stock_ddp(rank):
     data = loader([(3, 4), (5, 6)], rank)
     trainer_for(2, "ddp", callbacks=[ReplicaCheck(1), AuxLoss()]).fit(Module(), data)
-    trainer_for(2, {"expert_parallel": 1, "expert_slices": 2}, callbacks=[ReplicaCheck(1)]).fit(Module(), data)
+    trainer_for(2, {"expert_parallel": 1, "expert_slices": 2}, callbacks=[ReplicaCheck(1)]).fit(
+        Module(), data
+    )
 
     shard_experts(module := Module())  # Each rank then clips by a norm of its own.
     with pytest.raises(ValueError, match="differs between ranks.*MoEStrategy"):
@@ -93,14 +105,27 @@ class Iterating(Module):
 
 
 def refused(rank, folder):
-    saving = {"enable_checkpointing": True, "callbacks": [ModelCheckpoint(folder, save_on_exception=True)]}
+    saving = {
+        "enable_checkpointing": True,
+        "callbacks": [ModelCheckpoint(folder, save_on_exception=True)],
+    }
     for message, kind, strategy, options in [
         ("dataloader_iter", Iterating, {}, {}),
         ("val_check_interval in time", Module, {}, {"val_check_interval": "00:00:01:00"}),
         ("save_on_exception", Module, {}, saving),
         ("StochasticWeightAveraging", Module, {}, {"callbacks": [StochasticWeightAveraging(0.1)]}),
-        ("WeightAveraging with", Module, {"checkpoint": "sharded"}, {"callbacks": [WeightAveraging()]}),
-        ("manual optimisation", Manual, {"fsdp": True}, {"accumulate_grad_batches": 1, "gradient_clip_val": None}),
+        (
+            "WeightAveraging with",
+            Module,
+            {"checkpoint": "sharded"},
+            {"callbacks": [WeightAveraging()]},
+        ),
+        (
+            "manual optimisation",
+            Manual,
+            {"fsdp": True},
+            {"accumulate_grad_batches": 1, "gradient_clip_val": None},
+        ),
         ("does not divide", Module, {"expert_parallel": 3}, {}),
     ]:
         with pytest.raises(ValueError, match=message):
@@ -118,8 +143,14 @@ def test_from_lightning_cli_and_hydra(monkeypatch):
     assert hydra.utils.instantiate({"_target_": path, "chunks": 2})._layout_options["chunks"] == 2
     pytest.importorskip("jsonargparse")
     monkeypatch.setattr(sys, "argv", ["cli"])
-    arguments = [f"--trainer.strategy={path}", "--trainer.strategy.expert_slices=2", "--trainer.strategy.start_method=spawn"]
-    strategy = LightningCLI(Bare, args=[*arguments, "--trainer.logger=false"], run=False, seed_everything_default=False).trainer.strategy
+    arguments = [
+        f"--trainer.strategy={path}",
+        "--trainer.strategy.expert_slices=2",
+        "--trainer.strategy.start_method=spawn",
+    ]
+    strategy = LightningCLI(
+        Bare, args=[*arguments, "--trainer.logger=false"], run=False, seed_everything_default=False
+    ).trainer.strategy
     assert (type(strategy), strategy._layout_options["expert_slices"]) == (MoEStrategy, 2)
 
 

@@ -33,7 +33,11 @@ def resumed_on_one_rank(_, path, strategy):
 @pytest.mark.parametrize("fsdp", [False, True])
 @pytest.mark.parametrize("form", ["full", "sharded"])
 def test_saved_on_2_ranks_resumes_on_1_and_4(form, fsdp, tmp_path):
-    strategy, path, expected = {"checkpoint": form, "fsdp": fsdp}, tmp_path / "saved.ckpt", fit(None, ROWS[2])[0]
+    strategy, path, expected = (
+        {"checkpoint": form, "fsdp": fsdp},
+        tmp_path / "saved.ckpt",
+        fit(None, ROWS[2])[0],
+    )
     state = run_ranks(2, functools.partial(saving, max_epochs=1), tmp_path, strategy)[0][0]
     assert path.is_dir() == (form == "sharded")
     assert_same(run_ranks(1, resumed_on_one_rank, path, {})[0], expected)
@@ -50,7 +54,9 @@ def best(rank, folder, strategy):
     trainer = trainer_for(2, strategy, callbacks=[keeper], enable_checkpointing=True, max_epochs=3)
     trainer.fit(module, data, data)
     last = trainer.callback_metrics["val"].item()
-    assert trainer.test(module, data, ckpt_path="best", verbose=False)[0]["val"] == pytest.approx(keeper.best_model_score.item(), abs=1e-10)
+    assert trainer.test(module, data, ckpt_path="best", verbose=False)[0]["val"] == pytest.approx(
+        keeper.best_model_score.item(), abs=1e-10
+    )
     assert last < keeper.best_model_score
 
 
@@ -64,7 +70,9 @@ def test_weight_averaging_is_saved_whole_and_resumes(tmp_path):
     run_ranks(2, functools.partial(saving, max_epochs=1), tmp_path / "two", {}, True)
     resume = functools.partial(saving, resume=tmp_path / "two" / "saved.ckpt")
     assert_same(run_ranks(4, resume, tmp_path / "four", {}, True, ROWS[4])[0][0], expected)
-    one, four = (torch.load(tmp_path / name / "saved.ckpt", weights_only=True) for name in ("one", "four"))
+    one, four = (
+        torch.load(tmp_path / name / "saved.ckpt", weights_only=True) for name in ("one", "four")
+    )
     for key in ("state_dict", "current_model_state"):
         assert_same(four[key], one[key])
 
@@ -76,7 +84,14 @@ def signalled(rank, folder):
                 os.kill(os.getpid(), signal.SIGUSR1)  # Between two collectives.
             return super().loss(batch)
 
-    os.environ.update(SLURM_JOB_ID="7", SLURM_NTASKS="2", SLURM_PROCID=str(rank), SLURM_LOCALID=str(rank), SLURM_NODEID="0")
+    os.environ.update(
+        SLURM_JOB_ID="7",
+        SLURM_NTASKS="2",
+        SLURM_NTASKS_PER_NODE="2",
+        SLURM_PROCID=str(rank),
+        SLURM_LOCALID=str(rank),
+        SLURM_NODEID="0",
+    )
     commands = []
     signal_connector.call = lambda command: commands.append(command) or 0
     trainer = trainer_for(2, plugins=SLURMEnvironment(), default_root_dir=folder, max_epochs=1)

@@ -24,7 +24,12 @@ class Logging(Module):
     def log_all(self, stage, batch):
         y = self(batch)[:, 0]
         for name in REDUCTIONS:
-            options = {"reduce_fx": name, "sync_dist": name != "sum", "on_step": True, "on_epoch": True}
+            options = {
+                "reduce_fx": name,
+                "sync_dist": name != "sum",
+                "on_step": True,
+                "on_epoch": True,
+            }
             self.log(f"{stage}_{name}", getattr(y, name)(), **options)
         self.log(f"{stage}_one", 1.0, sync_dist=True, on_epoch=True)
         return y
@@ -50,7 +55,12 @@ class Logging(Module):
 
     def on_validation_epoch_end(self):
         self.log("auroc", self.auroc.compute())
-        self.log("integer", self.trainer.strategy.reduce(torch.tensor(self.global_rank)) * 2 + 1 - self.trainer.world_size)
+        self.log(
+            "integer",
+            self.trainer.strategy.reduce(torch.tensor(self.global_rank)) * 2
+            + 1
+            - self.trainer.world_size,
+        )
 
 
 class History(pl.Callback):
@@ -65,8 +75,15 @@ class History(pl.Callback):
 
 def logged(rank, sizes):
     module = (adding_its_own_aux_loss(Logging) if rank is None else Logging)()
-    trainer = trainer_for(None if rank is None else 3, callbacks=[history := History()], max_epochs=1, num_sanity_val_steps=0)
-    trainer.fit(module, loader(sizes, rank), [loader(sizes, rank), loader(sizes, rank, stream=True)])
+    trainer = trainer_for(
+        None if rank is None else 3,
+        callbacks=[history := History()],
+        max_epochs=1,
+        num_sanity_val_steps=0,
+    )
+    trainer.fit(
+        module, loader(sizes, rank), [loader(sizes, rank), loader(sizes, rank, stream=True)]
+    )
     history.record(trainer)
     return history.steps, module.seen
 
@@ -82,12 +99,16 @@ def test_every_reduction_and_metric_is_that_of_one_process(sizes):
 
 def evaluated(rank, stage):
     trainer = trainer_for(None if rank is None else 3)
-    return getattr(trainer, stage)(Module(rank or 0), loader(UNEVEN[:3], rank), verbose=False)[0]["val"]
+    return getattr(trainer, stage)(Module(rank or 0), loader(UNEVEN[:3], rank), verbose=False)[0][
+        "val"
+    ]
 
 
 @pytest.mark.parametrize("stage", ["validate", "test"])
 def test_evaluation_without_fit(stage):
-    assert run_ranks(3, evaluated, stage) == pytest.approx([evaluated(None, stage)] * 3, abs=1e-10, rel=0)
+    assert run_ranks(3, evaluated, stage) == pytest.approx(
+        [evaluated(None, stage)] * 3, abs=1e-10, rel=0
+    )
 
 
 class Generating(Module):
@@ -100,14 +121,19 @@ class Generating(Module):
 
 
 def predicted(rank, ranks, strategy):
-    module, trainer = Generating(rank), trainer_for(ranks, strategy, use_distributed_sampler=True, max_steps=0)
+    module, trainer = (
+        Generating(rank),
+        trainer_for(ranks, strategy, use_distributed_sampler=True, max_steps=0),
+    )
     data = DataLoader(range(17), 2)
     trainer.fit(module, DataLoader(tokens(4, 0)))
     trainer.validate(module, data, verbose=False)
     return [pair for batch in trainer.predict(module, data) for pair in batch], module.seen
 
 
-@pytest.mark.parametrize(("ranks", "strategy"), [(2, {}), (4, {}), (4, {"expert_parallel": 2, "fsdp": True})], ids=str)
+@pytest.mark.parametrize(
+    ("ranks", "strategy"), [(2, {}), (4, {}), (4, {"expert_parallel": 2, "fsdp": True})], ids=str
+)
 def test_each_of_17_samples_is_generated_once(ranks, strategy):
     net, results = Net(), run_ranks(ranks, predicted, ranks, strategy)
     for by_rank in zip(*results, strict=True):
@@ -116,7 +142,10 @@ def test_each_of_17_samples_is_generated_once(ranks, strategy):
 
 
 def predicted_unevenly(rank):
-    return [len(y) for y in trainer_for(3).predict(Module(), loader(UNEVEN[:3], rank, stream=True)) or []]
+    return [
+        len(y)
+        for y in trainer_for(3).predict(Module(), loader(UNEVEN[:3], rank, stream=True)) or []
+    ]
 
 
 def test_prediction_with_a_rank_that_has_nothing():
@@ -152,11 +181,15 @@ class Gathering(Module):
 def gathering(rank):
     module = Gathering()
     trainer_for(2).validate(module, loader([(1, 2), (3, 4)], rank), verbose=False)
-    trainer_for(2, {"pad_samplers": True}, use_distributed_sampler=True).validate(module, DataLoader(range(3)), verbose=False)
+    trainer_for(2, {"pad_samplers": True}, use_distributed_sampler=True).validate(
+        module, DataLoader(range(3)), verbose=False
+    )
     assert module.seen == [2] * 4
     with pytest.raises(ValueError, match=r"rank 0 had \[1\]; rank 1 had \[2\]"):
         module.all_gather(torch.ones(1 + rank))
-    with pytest.raises(ValueError, match=("not every rank has a batch", r"ranks \[0\] raised")[rank]):
+    with pytest.raises(
+        ValueError, match=("not every rank has a batch", r"ranks \[0\] raised")[rank]
+    ):
         trainer_for(2).validate(module, loader([(1, 2), (3,)], rank), verbose=False)
 
 

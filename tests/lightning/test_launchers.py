@@ -20,12 +20,20 @@ SCRIPT = Path(__file__).with_name("script.py")
 def run(folder, *arguments, launcher=()):
     environment = os.environ | {"PYTHONPATH": str(SCRIPT.parents[2]), "OMP_NUM_THREADS": "1"}
     command = [sys.executable, *launcher, SCRIPT, *arguments, f"folder={folder}"]
-    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=200)
+    return subprocess.run(
+        command, cwd=folder, env=environment, capture_output=True, text=True, timeout=200
+    )
 
 
 @pytest.mark.parametrize("how", ["spawn", "fork", "torchrun", "multirun"])
 def test_gives_the_weights_of_one_process(how, tmp_path):
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    torchrun = [
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={free_port()}",
+    ]
     arguments = {"torchrun": [], "multirun": ["--multirun", "seed=1,0"]}.get(how, [f"start={how}"])
     done = run(tmp_path, *arguments, launcher=torchrun if how == "torchrun" else ())
     assert done.returncode == 0, done.stderr

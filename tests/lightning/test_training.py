@@ -102,7 +102,13 @@ class Manual(Module):
 
 
 def test_manual_optimisation_with_replicas():
-    check(UNEVEN, {"expert_parallel": 2}, kind=Manual, accumulate_grad_batches=1, gradient_clip_val=None)
+    check(
+        UNEVEN,
+        {"expert_parallel": 2},
+        kind=Manual,
+        accumulate_grad_batches=1,
+        gradient_clip_val=None,
+    )
 
 
 def targets_in(batch):
@@ -128,7 +134,9 @@ class Biased(Module):
 
 
 def test_the_selection_bias_moves_alike_in_any_layout():
-    first, second = (run_ranks(3, fit, UNEVEN[:3], layout, Biased) for layout in ({}, {"expert_parallel": 1}))
+    first, second = (
+        run_ranks(3, fit, UNEVEN[:3], layout, Biased) for layout in ({}, {"expert_parallel": 1})
+    )
     assert_all_equal(first, second[0])
 
 
@@ -139,9 +147,15 @@ def sampled(rank, ranks):
                 self.seen += batch[:, 0].tolist()
 
     module, data = Recording(rank), tokens(17, 0)
-    trainer = trainer_for(ranks, use_distributed_sampler=True, max_epochs=1, accumulate_grad_batches=1)
+    trainer = trainer_for(
+        ranks, use_distributed_sampler=True, max_epochs=1, accumulate_grad_batches=1
+    )
     order = torch.randperm(17, generator=torch.Generator().manual_seed(0))  # The sampler's.
-    loaders = (DataLoader(data, 4), DataLoader(data, 4)) if ranks else (DataLoader(data[order], 8), DataLoader(data, 8))
+    loaders = (
+        (DataLoader(data, 4), DataLoader(data, 4))
+        if ranks
+        else (DataLoader(data[order], 8), DataLoader(data, 8))
+    )
     trainer.fit(module, *loaders)
     return outcome(trainer, module), module.seen
 
@@ -162,7 +176,9 @@ def combined(rank, ranks):
     trainer.fit(module, {"a": loader(sizes, rank), "b": loader(sizes, rank)})
     if ranks:
         with pytest.raises(ValueError, match="Combined loaders run dry"):
-            trainer_for(ranks).fit(module, {"a": loader(sizes, rank), "b": loader(sizes[::-1], rank)})
+            trainer_for(ranks).fit(
+                module, {"a": loader(sizes, rank), "b": loader(sizes[::-1], rank)}
+            )
     return outcome(trainer, module)
 
 
@@ -171,7 +187,9 @@ def test_combined_loaders():
 
 
 def stopped(rank, sizes):
-    return fit(rank, sizes, max_epochs=9, callbacks=[EarlyStopping("val", min_delta=10, patience=2)])
+    return fit(
+        rank, sizes, max_epochs=9, callbacks=[EarlyStopping("val", min_delta=10, patience=2)]
+    )
 
 
 def test_early_stopping_with_an_empty_rank_0():
@@ -187,7 +205,12 @@ class Float32(Module):
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "bf16-true", "16-true"])
 def test_each_precision(precision):
-    options = {"kind": Float32, "net": {"dtype": torch.float32, "experts": 2}, "precision": precision, "max_steps": 2}
+    options = {
+        "kind": Float32,
+        "net": {"dtype": torch.float32, "experts": 2},
+        "precision": precision,
+        "max_steps": 2,
+    }
     state = run_ranks(2, functools.partial(fit, **options), UNEVEN[:2])[0][0]
     for name, expected in fit(None, UNEVEN[:2], **options)[0].items():
         assert_near(state[name], expected, 1e-5 if precision == "32-true" else 2**-5, name)
@@ -205,11 +228,17 @@ def overflowing(rank, ranks):
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), LR)
 
-    scaler, module = torch.amp.GradScaler("cpu", init_scale=256), Overflowing(dtype=torch.float32, experts=2)
+    scaler, module = (
+        torch.amp.GradScaler("cpu", init_scale=256),
+        Overflowing(dtype=torch.float32, experts=2),
+    )
     trainer = trainer_for(ranks, plugins=MixedPrecision("16-mixed", "cpu", scaler), max_epochs=1)
     trainer.fit(module, loader(UNEVEN[:2], rank))
     assert scaler.get_scale() == 128
-    assert all(torch.equal(module.net.dense.weight, w) for w in from_every_rank(module.net.dense.weight, None))
+    assert all(
+        torch.equal(module.net.dense.weight, w)
+        for w in from_every_rank(module.net.dense.weight, None)
+    )
     return outcome(trainer, module)[0]
 
 

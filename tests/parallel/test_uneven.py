@@ -1,5 +1,7 @@
 """Ranks with different numbers of batches, and of generated tokens."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -104,3 +106,23 @@ def test_both_work_without_a_process_group():
     assert [weight for _, weight in EvenBatches([x, x[:1]], net)] == [1, 1]
     with serve_experts(net):
         assert not net(x).requires_grad
+
+
+def two_models(rank):
+    wholes, x = (Net(0), Net(1)), tokens(3, rank)
+    first, second = (parallelize(copy.deepcopy(whole)) for whole in wholes)
+    with serve_experts(first), serve_experts(second):
+        for _ in range(1 + 2 * rank):
+            assert_same((first, second)[rank](x), wholes[rank](x))
+
+    def with_one_unserved():
+        with serve_experts(first):
+            if rank == 0:
+                second(x)
+
+    with pytest.raises(ValueError, match=r"inside_serve_experts\): rank 0 had 0; rank 1 had 1"):
+        with_one_unserved()
+
+
+def test_two_models_are_served_at_once_and_never_mixed_up():
+    run_ranks(2, two_models)

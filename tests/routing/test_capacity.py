@@ -30,6 +30,7 @@ def kept(ids, scores=None, experts=2, training=True, **options):
         (5, -1.5, 4),
         (5, -9, 5),
         (20, 1.1, 11),
+        (1001, 1.001, 502),
     ],
 )
 def test_all_tokens_on_one_expert(count, factor, seats):

@@ -323,3 +323,26 @@ def test_activation_checkpointing_changes_nothing_on_two_ranks(rule):
     expected = run_ranks(2, on_two_ranks, rule)[0]
     for reentrant in (True, False):
         assert_same(run_ranks(2, on_two_ranks, rule, reentrant)[0], expected)
+
+
+@pytest.mark.parametrize(("choice", "k"), [(None, 1), (None, 4), (ExpertChoice(), None)])
+def test_a_replay_has_the_k_and_capacity_of_the_recorded_call(choice, k):
+    layer = layer_with("built-in", router=Router(DIM, 4, choice=choice), capacity_factor=0.8)
+    with record_routing(layer) as recorded:
+        y = layer(x := tokens(20, 0), top_k=k)
+    assert_same(layer(x, routing=recorded[""][0]), y, 0)
+    assert_same(layer(x, routing=layer.router(x, None, k or 2)), y, 0)
+
+
+def test_what_a_router_cannot_do_is_refused():
+    with pytest.raises(ValueError, match="has no `ids` argument"):
+        layer_with("built-in", router=ByTokenId())(tokens(1, 0), routing=torch.tensor([[0]]))
+    with pytest.raises(ValueError, match="no first choices"):
+        layer_with("built-in", router=Router(DIM, 4, choice=ExpertChoice()), balance_loss="gshard")
+
+
+def test_a_bias_that_was_loaded_as_bf16_still_moves():
+    router = Router(1, 2, bias_rate=1e-3)
+    router.load_state_dict({"selection_bias": torch.ones(2).bfloat16()}, strict=False, assign=True)
+    router.update_bias(torch.tensor([1, 2]))
+    assert router.selection_bias.tolist() == pytest.approx([1.001, 0.999])

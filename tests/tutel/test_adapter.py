@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from moe_integrations import full_state_dict
+from moe_integrations import full_state_dict, serve_experts
 from moe_integrations.tutel import fast_cumsum_sub_one, fast_dispatcher, moe_layer, net, system
 from tests.oracle import assert_near
 from tests.ranks import run_ranks
@@ -273,3 +273,24 @@ def test_an_unedited_program_runs(tmp_path):
     (program := tmp_path / "program.py").write_text(PROGRAM)
     command = [sys.executable, "-m", "moe_integrations.tutel", program, "--flag"]
     assert subprocess.check_output(command, text=True).endswith("experts: 1 --flag\n")
+
+
+def test_attributes_that_programs_set_take_effect():
+    layer, x = build(), torch.randn(5, 4)
+    layer.is_postscore, layer.experts.activation_fn = False, torch.tanh
+    expected = build(experts=FFN | {"activation_fn": torch.tanh}, is_postscore=False)
+    assert torch.equal(layer(x), expected(x))
+
+
+def inequivalent(rank):
+    layer, x = build(GATE | {"k": 1, "capacity_factor": 1.0}), torch.ones((4, 24)[rank], 4)
+    assert layer(x, inequivalent_tokens=True).any(1).sum() == 3  # ⌈24 / 8⌉ on both.
+    with serve_experts(layer):
+        for _ in range(rank):
+            layer(x, inequivalent_tokens=True)
+    with pytest.raises(ValueError, match=(r"ranks \[1\] raised", "input has shape")[rank]):
+        layer(x[:, rank:], inequivalent_tokens=True)
+
+
+def test_inequivalent_tokens():
+    run_ranks(2, inequivalent)

@@ -31,7 +31,7 @@ class AuxLoss(pl.Callback):
         scale_and_announce = trainer.precision_plugin.pre_backward
 
         def pre_backward(loss: Tensor, module: pl.LightningModule) -> Tensor:
-            # Lightning has divided the loss for accumulation by now, but not yet scaled it for fp16.
+            # Lightning has divided the loss for accumulation by now, but not scaled it for fp16.
             scale = self._factor / trainer.accumulate_grad_batches
             return scale_and_announce(add_aux_loss(module, loss, scale=scale), module)
 

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from moe_integrations._checks import check_int
+from moe_integrations.collectives.dtensors import is_dtensor
 from moe_integrations.collectives.groups import from_every_rank
-from moe_integrations.parallel.tensors import held_experts, is_dtensor
+from moe_integrations.parallel.tensors import held_experts
 
 
 class ReplicaCheck(pl.Callback):

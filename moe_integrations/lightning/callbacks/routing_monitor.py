@@ -61,9 +61,7 @@ class RoutingMonitor(pl.Callback):
                 len(counts) >= 2 * k
                 and (share := counts.topk(k).values.sum() / total) > _COLLAPSED_SHARE
             ):
-                self._warn(
-                    name, "collapsed", f"the router has collapsed: {k} experts got {share:.0%}"
-                )
+                self._warn(name, "collapsed", f"the router collapsed: {k} experts got {share:.0%}")
 
     def _warn(self, layer: str, kind: str, what: str) -> None:
         if (layer, kind) not in self._warned:

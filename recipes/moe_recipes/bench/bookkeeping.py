@@ -62,7 +62,9 @@ class _Stopwatch(pl.Callback):
 
     def on_train_end(self, trainer: pl.Trainer, _: pl.LightningModule) -> None:
         warm = self.steps[len(self.steps) // 5 :]
-        step, own, collectives = ((b - a) / (len(warm) - 1) for a, b in zip(warm[0], warm[-1], strict=True))
+        step, own, collectives = (
+            (b - a) / (len(warm) - 1) for a, b in zip(warm[0], warm[-1], strict=True)
+        )
         trainer.print(
             f"A step takes {1000 * step:.1f} ms. The strategy's batch weights, filler checks and "
             f"logs take {1000 * own:.2f} ms ({own / step:.1%}), in {collectives:.0f} collectives."

@@ -1,6 +1,7 @@
 """Text, as windows of bytes."""
 
 import random
+from collections.abc import Callable
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -41,16 +42,24 @@ def load_bytes(path: str | None, context: int) -> tuple[Tensor, Tensor]:
 
 
 class RandomWindows(Dataset[tuple[Tensor, Tensor]]):
-    """(inputs, targets) from seeded places. Sample i is the same on any number of ranks."""
+    """One step's (inputs, targets), from places that depend only on the seed and on `step()`."""
 
-    def __init__(self, tokens: Tensor, context: int, samples: range, seed: int) -> None:
-        self.tokens, self.context, self.samples, self.seed = tokens, context, samples, seed
+    def __init__(
+        self, tokens: Tensor, context: int, size: int, seed: int, step: Callable[[], int]
+    ) -> None:
+        self.tokens, self.context, self.size, self.seed, self.step = (
+            tokens,
+            context,
+            size,
+            seed,
+            step,
+        )
 
     def __len__(self) -> int:
-        return len(self.samples)
+        return self.size
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
-        place = random.Random(f"{self.seed} {self.samples[index]}")
+        place = random.Random(f"{self.seed} {self.step()} {index}")
         start = place.randrange(len(self.tokens) - self.context)
         window = self.tokens[start : start + self.context + 1].long()
         return window[:-1], window[1:]

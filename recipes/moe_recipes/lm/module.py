@@ -23,21 +23,17 @@ class LanguageModel(pl.LightningModule):
         self.train_tokens, self.val_tokens = load_bytes(config.data.path, config.data.context)
         self.decoder = Decoder(config.model)
 
-    @property
-    def rank_batch_size(self) -> int:
-        return math.ceil(self.config.data.batch_size / self.trainer.world_size)
-
     def train_dataloader(self) -> DataLoader[Any]:
-        batch, first = self.rank_batch_size * self.trainer.world_size, self.trainer.global_step
-        samples = range(first * batch, (first + self.config.trainer.max_steps) * batch)
+        """An epoch is one step, so the batches are the same on any devices and after a resume."""
+        data, seed = self.config.data, self.config.seed
         windows = RandomWindows(
-            self.train_tokens, self.config.data.context, samples, self.config.seed
+            self.train_tokens, data.context, data.batch_size, seed, lambda: self.global_step
         )
-        return DataLoader(windows, self.rank_batch_size)
+        return DataLoader(windows, data.batch_size)
 
     def val_dataloader(self) -> DataLoader[Any]:
         windows = consecutive_windows(self.val_tokens, self.config.data.context)
-        return DataLoader(TensorDataset(*windows), self.rank_batch_size)
+        return DataLoader(TensorDataset(*windows), self.config.data.batch_size)
 
     def loss(self, inputs: Tensor, targets: Tensor) -> Tensor:
         """Nats for each target that is not ignored."""
@@ -46,7 +42,7 @@ class LanguageModel(pl.LightningModule):
 
     def training_step(self, batch: tuple[Tensor, Tensor]) -> Tensor:
         loss = self.loss(*batch)
-        self.log("loss", loss, prog_bar=True)
+        self.log("loss", loss)
         return loss
 
     def validation_step(self, batch: tuple[Tensor, Tensor]) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 import lightning.pytorch as pl
 import torch
 from lightning.fabric.utilities.warnings import PossibleUserWarning
-from lightning.pytorch.callbacks import TQDMProgressBar
+from tqdm import tqdm
 
 import moe_backends
 from moe_integrations.lightning import MoEStrategy
@@ -36,7 +36,7 @@ def run(config: TrainConfig) -> None:
             f"output_dir {str(folder)!r} holds a run; choose another, or add overwrite=true"
         )
     pl.seed_everything(config.seed, verbose=False)
-    model, progress = LanguageModel(config), _SaveAndTime(last, config.trainer.checkpoint_every)
+    model, progress = LanguageModel(config), _Progress(last, config.trainer.checkpoint_every)
     trainer = _trainer(config, progress)
     backend = moe_backends.select(trainer.strategy.root_device, config.model.backend)
     if trainer.is_global_zero:
@@ -49,7 +49,7 @@ def run(config: TrainConfig) -> None:
     if not trainer.is_global_zero:
         return
 
-    tokens_a_step = model.rank_batch_size * trainer.world_size * config.data.context
+    tokens_a_step = config.data.batch_size * config.data.context
     summary = {
         "format_version": 1,
         "val_loss": val_loss,
@@ -79,24 +79,41 @@ def _trainer(config: TrainConfig, progress: pl.Callback) -> pl.Trainer:
         gradient_clip_val=config.trainer.gradient_clip_val,
         check_val_every_n_epoch=2**31,  # Once, at the end.
         num_sanity_val_steps=0,
-        callbacks=[progress, TQDMProgressBar(refresh_rate=10)],
+        callbacks=[progress],
+        enable_progress_bar=False,
         logger=False,
         enable_checkpointing=False,
         enable_model_summary=False,
     )
 
 
-class _SaveAndTime(pl.Callback):
+class _Progress(pl.Callback):
+    """Shows the steps, times them, and saves a checkpoint now and then."""
+
     def __init__(self, path: Path, every: int) -> None:
         self.path, self.every, self.started, self.seconds = path, every, 0.0, 0.0
 
-    def on_train_start(self, *_: Any) -> None:
-        self.started = time.perf_counter()
+    def on_train_start(self, trainer: pl.Trainer, _: pl.LightningModule) -> None:
+        self.started, hidden = time.perf_counter(), not trainer.is_global_zero
+        self.bar = tqdm(
+            total=trainer.max_steps,
+            initial=trainer.global_step,
+            unit="step",
+            mininterval=0.5,
+            disable=hidden,
+        )
 
     def on_train_batch_end(self, trainer: pl.Trainer, *_: Any) -> None:
         self.seconds = time.perf_counter() - self.started
+        self.bar.set_postfix(loss=f"{trainer.callback_metrics['loss']:.3f}", refresh=False)
+        self.bar.update()
+
+    def on_train_epoch_end(self, trainer: pl.Trainer, _: pl.LightningModule) -> None:
         if trainer.global_step % self.every == 0:
             trainer.save_checkpoint(self.path)
+
+    def on_train_end(self, *_: Any) -> None:
+        self.bar.close()
 
 
 def _check_resume(config: TrainConfig) -> int:

@@ -1,0 +1,29 @@
+"""Treats plain tensors and DTensors alike."""
+
+from typing import Any
+
+from torch import Tensor
+
+
+def is_dtensor(tensor: object) -> bool:
+    return hasattr(tensor, "device_mesh")  # Importing DTensor takes most of a second.
+
+
+def local(tensor: Any) -> Tensor:
+    """This rank's elements of a tensor or DTensor, sharing their memory."""
+    return tensor.detach().to_local() if is_dtensor(tensor) else tensor.detach()
+
+
+def whole(tensor: Any) -> Tensor:
+    """All elements of a tensor or DTensor. For a DTensor it is a collective."""
+    return tensor.detach().full_tensor() if is_dtensor(tensor) else tensor.detach()
+
+
+def distributed_like(model_tensor: Any, tensor: Tensor) -> Tensor:
+    """`tensor`, which every rank has whole, as a DTensor if `model_tensor` is one."""
+    if not is_dtensor(model_tensor):
+        return tensor
+    from torch.distributed.tensor import distribute_tensor
+
+    mesh, placements = model_tensor.device_mesh, model_tensor.placements
+    return distribute_tensor(tensor, mesh, placements, src_data_rank=None)
