@@ -1,7 +1,6 @@
 """The MoE layer."""
 
 import inspect
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,15 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from moe_integrations._checks import check_backend, check_choice, check_int, check_number
-from moe_integrations.collectives.dtensors import is_dtensor
 from moe_integrations.exchange.header import DTYPES
 from moe_integrations.exchange.local import Transport
 from moe_integrations.experts.builtin import RoutedExperts, SharedExpert
 from moe_integrations.experts.mlp import Activation
+from moe_integrations.layer import checks
 from moe_integrations.layer.base import ExpertLayer
 from moe_integrations.layer.ledger import Ledger
 from moe_integrations.layer.shard_state import keep_own_part, mark_shard
-from moe_integrations.ops.library import autocast, autocast_dtype
+from moe_integrations.ops.library import autocast, exporting
 from moe_integrations.routing.balance import Balance, Sums
 from moe_integrations.routing.capacity import capacity, seats
 from moe_integrations.routing.choice import ExpertChoice
@@ -111,7 +110,10 @@ class MoE(ExpertLayer):
         elif normalize is not None:
             raise ValueError(f"normalize is {normalize}; with your own router, give it to that")
         self.router = router if isinstance(router, nn.Module) else nn.ModuleList(router)
-        self._adopt_routers()
+        checks.check_routers(self.routers(), model_dim, num_experts, top_k, self.balance)
+        for own in self.routers():
+            if isinstance(own, Router) and own.backend == "auto":
+                own.backend = backend
 
         mlp = {"activation": activation, "bias": bias, "dropout": dropout}
         if experts is None:
@@ -119,7 +121,8 @@ class MoE(ExpertLayer):
             dims = (model_dim, hidden_dim or 0, output_dim or model_dim)
             experts = RoutedExperts(num_experts, dims, **mlp, **common)
         else:
-            self._check_custom_experts(experts, None if shared_hidden_dim else mlp, output_dim)
+            unused = {} if shared_hidden_dim else mlp | {"output_dim": output_dim}
+            checks.check_custom_experts(experts, num_experts, unused | {"hidden_dim": hidden_dim})
         self.experts = experts
         dims = (model_dim, shared_hidden_dim, output_dim or model_dim)
         self.shared = (
@@ -168,8 +171,10 @@ class MoE(ExpertLayer):
         """
         try:
             transport = Transport(chunks, slice_mode).check()
-            real = self._check_input(x, mask)
+            checks.check_input(x, mask, self.model_dim, self.experts)
             masked = mask is not None or self.idle
+            real = x.new_full(x.shape[:-1], not self.idle, dtype=torch.bool)
+            real = real if mask is None else real & mask
             if masked:
                 x, mask = x.where(real[..., None], 0), real  # Padding may hold NaN.
             routing, k = self._route(x, mask, top_k, routing, router_index, router_arguments)
@@ -180,7 +185,7 @@ class MoE(ExpertLayer):
         except (ValueError, TypeError):
             self.report_error()
             raise
-        routing, tokens = routing._replace(ids=kept), x.reshape(-1, self.model_dim)
+        routing, tokens = routing.with_ids(kept), x.reshape(-1, self.model_dim)
         y = self._outside_graph_if_sharded(self._mix)(
             tokens, real.flatten(), routing, sums.packed(), router_index, transport
         )
@@ -214,11 +219,13 @@ class MoE(ExpertLayer):
             unused = list(arguments) or ["top_k"]
             raise ValueError(f"routing is given, so no router runs; leave out {', '.join(unused)}")
         routing = router(x, mask, k, **arguments) if given is None else given
-        routing = flattened(routing, x, self.num_experts, given is None and _is_built_in(router))
+        routing = flattened(
+            routing, x, self.num_experts, given is None and checks.is_built_in(router)
+        )
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-            _warn_of_missing_losses(routing, self.balance_weight, self.z_weight)
+            checks.warn_of_missing_losses(routing, self.balance_weight, self.z_weight)
         if mask is not None:
-            routing = routing._replace(ids=routing.ids.where(mask.reshape(-1, 1), -1))
+            routing = routing.with_ids(routing.ids.where(mask.reshape(-1, 1), -1))
         return routing, k
 
     def _k_of(self, given: Routing | Tensor | None, router: nn.Module) -> int:
@@ -263,7 +270,7 @@ class MoE(ExpertLayer):
             if shared.shape[1] != y.shape[1]:
                 raise ValueError(f"output_dim is {shared.shape[1]}; the experts give {y.shape[1]}")
             y = y + shared
-        if torch.compiler.is_exporting():
+        if exporting():
             return y
 
         totals, earlier_load = add_up(), None
@@ -275,88 +282,5 @@ class MoE(ExpertLayer):
             value = torch.zeros_like(value)
         return self.ledger.tie(y, value, totals, losses, router_index, self.training)
 
-    def _check_input(self, x: Tensor, mask: Tensor | None) -> Tensor:
-        """Returns a mask in any case."""
-        if not isinstance(x, Tensor) or x.dtype not in DTYPES:
-            given = x.dtype if isinstance(x, Tensor) else type(x).__name__
-            raise TypeError(f"x is a {given}; it must be a tensor of one of {list(DTYPES[1:])}")
-        if x.ndim == 0 or x.shape[-1] != self.model_dim:
-            raise ValueError(f"x has shape {list(x.shape)}; it must be [..., {self.model_dim}]")
-        if isinstance(self.experts, RoutedExperts):
-            weight = self.experts.w_in
-            if x.device != weight.device:
-                raise ValueError(
-                    f"x is on {x.device}; it must be on {weight.device}, as the layer is"
-                )
-            castable = autocast_dtype(x.device) and torch.float64 not in (x.dtype, weight.dtype)
-            # FSDP2 keeps its shards in one dtype and may compute in another.
-            if x.dtype != weight.dtype and not castable and not is_dtensor(weight):
-                raise TypeError(f"x has dtype {x.dtype}; it must be the layer's {weight.dtype}")
-        if mask is not None:
-            if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
-                given = mask.dtype if isinstance(mask, Tensor) else type(mask).__name__
-                raise TypeError(
-                    f"mask is a {given}; it must be a bool tensor, True for real tokens"
-                )
-            if mask.shape != x.shape[:-1] or mask.device != x.device:
-                raise ValueError(
-                    f"mask has shape {list(mask.shape)} on {mask.device}; "
-                    f"it must be {list(x.shape[:-1])} on {x.device}"
-                )
-        if mask is None or self.idle:
-            return x.new_full(x.shape[:-1], not self.idle, dtype=torch.bool)
-        return mask
-
-    def _adopt_routers(self) -> None:
-        """Checks them against the layer, and gives them its backend unless they name one."""
-        if not self.routers():
-            raise ValueError("router is an empty list; it must hold at least one router")
-        for router in self.routers():
-            if not isinstance(router, Router):
-                continue
-            if (router.model_dim, router.num_experts) != (self.model_dim, self.num_experts):
-                raise ValueError(
-                    f"router is for model_dim {router.model_dim} and {router.num_experts} experts; "
-                    f"it must be for {self.model_dim} and {self.num_experts}"
-                )
-            check_int("top_k", self.top_k, 1, router.reach)
-            router.backend = self.backend if router.backend == "auto" else router.backend
-            if self.balance.loss == "gshard" and isinstance(router.choice, ExpertChoice):
-                raise ValueError("balance_loss is 'gshard', but ExpertChoice has no first choices")
-            if self.balance.loss == "load_importance" and not router.noise:
-                raise ValueError(
-                    "balance_loss is 'load_importance'; it needs a router with noise > 0"
-                )
-
-    def _check_custom_experts(
-        self, experts: nn.Module, unused: dict[str, Any] | None, output_dim: int | None
-    ) -> None:
-        if not isinstance(experts, nn.Module):
-            raise TypeError(f"experts is a {type(experts).__name__}; it must be an nn.Module")
-        given = {"hidden_dim": self.hidden_dim}
-        if unused is not None:
-            given |= unused | {"output_dim": output_dim}
-        for name, value in given.items():
-            if value and (name, value) != ("activation", "swiglu"):
-                raise ValueError(f"{name} is {value!r}; with your own experts it has no use")
-        if isinstance(experts, nn.ModuleList) and len(experts) != self.num_experts:
-            raise ValueError(f"experts has {len(experts)} modules; it must have {self.num_experts}")
-
     def extra_repr(self) -> str:
         return f"num_experts={self.num_experts}, top_k={self.top_k}"
-
-
-def _is_built_in(router: nn.Module) -> bool:
-    """Whether its ids are in range by construction."""
-    return isinstance(router, Router) and all(
-        type(part).__module__.startswith("moe_integrations.") for part in (router, router.choice)
-    )
-
-
-def _warn_of_missing_losses(routing: Routing, balance_weight: float, z_weight: float) -> None:
-    for field, name, weight in (("probs", "balance", balance_weight), ("logits", "z", z_weight)):
-        if weight and getattr(routing, field) is None:
-            message = (
-                f"The routing gives no {field}, so there is no {name} loss. Set {name}_weight=0."
-            )
-            warnings.warn(message, stacklevel=2)

@@ -1,6 +1,6 @@
 """Makes a loader equally long on all ranks, without repeating a sample."""
 
-import itertools
+import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +12,7 @@ from moe_integrations.parallel.uneven import in_step, lend
 
 
 class Filler:
-    """Marks a batch that only keeps this rank in step. It is unwrapped before user code sees it."""
+    """Marks a batch that only keeps this rank in step. It is unwrapped before any hook sees it."""
 
     def __init__(self, batch: Any) -> None:
         self.batch = batch
@@ -66,9 +66,12 @@ class EvenLoader:
 
     def _filled_to_length(self, batches: Iterator[Any]) -> Iterator[Any]:
         batch, missing = self._lent, len(self) - len(self._loader)
-        for batch in batches:  # The last one becomes the filler.
-            yield batch
-        yield from itertools.repeat(Filler(batch), missing)
+        for index, fresh in enumerate(batches, 1):
+            if missing and index == len(self._loader):
+                batch = copy.deepcopy(fresh)  # User code may change a batch in place.
+            yield fresh
+        for _ in range(missing):
+            yield Filler(copy.deepcopy(batch))
 
     def __len__(self) -> int:
         if None in self.rank_lengths:

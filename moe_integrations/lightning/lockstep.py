@@ -14,6 +14,7 @@ import torch.distributed as dist
 from lightning.pytorch.callbacks import ProgressBar
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from moe_integrations.collectives.dtensors import is_dtensor
 from moe_integrations.collectives.groups import device_of, from_every_rank
 from moe_integrations.layer.base import layers_in
 from moe_integrations.layer.moe import MoE
@@ -22,6 +23,7 @@ from moe_integrations.lightning.metrics import StepLogs, metrics_of_any_ranks, m
 from moe_integrations.parallel.attributes import changed
 from moe_integrations.parallel.layout import Layout
 from moe_integrations.parallel.serve import serve_experts
+from moe_integrations.parallel.tensors import held_experts
 from moe_integrations.parallel.uneven import filler_step, rows_in
 
 _STAGES = ("train", "validation", "test")
@@ -42,6 +44,7 @@ class Lockstep(pl.Callback):
         self._batch, self._step, self._serving = (contextlib.ExitStack() for _ in range(3))
         self._wait_for_all: Callable[[], None] | None = None
         self._someone_is_dry, self._global_step = False, 0
+        self._next_drift_check = 1
         self._signal: tuple[Any, ...] | None = None
         self._requeue = trainer._signal_connector._slurm_sigusr_handler_fn
 
@@ -143,14 +146,31 @@ class Lockstep(pl.Callback):
         def finish(*arguments: Any, **keywords: Any) -> None:
             if stage == "train" or not self.is_filler:
                 hook(*arguments, **keywords)
+            self._step.close()
             signals = self._meet()
             self._batch.close()
             self._logs.rows, self.is_filler, self._someone_is_dry = None, False, False
+            if self._trainer.global_step > self._global_step:
+                self._look_for_drift()
             if signals and self._trainer.global_step > self._global_step:
                 self._signal = None
                 self._requeue(*signals[0])
 
         return finish
+
+    def _look_for_drift(self) -> None:
+        """Collective. Code that reads one rank's expert gradients makes dense copies differ."""
+        step = self._trainer.global_step
+        if step < self._next_drift_check or self._trainer.strategy._ddp_comm_hook:  # Local SGD.
+            return
+        self._next_drift_check, held = 2 * step, held_experts(self._module)
+        dense = (p for p in self._module.parameters() if id(p) not in held and not is_dtensor(p))
+        sums = [int(p.detach().flatten().view(torch.uint8).sum()) for p in dense]
+        if any(theirs != sums for theirs in from_every_rank(sums, None)):
+            raise ValueError(
+                "The dense weights differ between ranks. torch's clip_grad_norm_ sees only one "
+                "rank's experts; use self.clip_gradients or moe_integrations.clip_grad_norm_"
+            )
 
     def _put_off(self, signal: int, _: object) -> None:
         """SLURM's signal saves a checkpoint, a collective. It waits for the next optimizer step."""

@@ -2,13 +2,16 @@
 
 import contextlib
 import copy
+import functools
 import inspect
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import lightning.pytorch as pl
 import torch
+from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torchmetrics import Metric
@@ -60,7 +63,8 @@ class StepLogs:
             or as_it_is
             or not (is_number or id(value) in self._metric_names)
         ):
-            self._log(*arguments, **keywords)
+            if not (self.rows == 0 and options.get("rank_zero_only")):  # A filler has no rows.
+                self._log(*arguments, **keywords)
             return
         del options["self"]
         if is_number:
@@ -135,6 +139,7 @@ def metrics_unchanged(module: nn.Module) -> Iterator[None]:
             )
         yield
     for metric in _metrics_in(module):
+        metric._forward_cache = None
         metric._computed = None  # Or only the ranks with real batches would synchronise again.
 
 
@@ -142,28 +147,39 @@ def metrics_unchanged(module: nn.Module) -> Iterator[None]:
 def metrics_of_any_ranks(
     module: nn.Module, group: ProcessGroup, before: Callable[[], None]
 ) -> Iterator[None]:
-    """Inside, torchmetrics synchronises even if a rank has no samples, where it would abort."""
+    """Inside, a metric's whole state travels at once.
 
-    def gather(tensor: Tensor, **_: Any) -> list[Tensor]:
+    torchmetrics itself gathers list states an entry at a time, which unequal ranks get wrong.
+    """
+
+    def sync(metric: Any, *_: Any, **__: Any) -> None:
         before()
-        tensors = from_every_rank(tensor.cpu(), group)
-        return [theirs.to(tensor.device) for theirs in tensors if theirs.numel()] or [tensor]
+        states = from_every_rank(move_data_to_device(metric.metric_state, "cpu"), group)
+        for name, reduce in metric._reductions.items():
+            values = move_data_to_device([state[name] for state in states], metric.device)
+            joined = (
+                list(itertools.chain(*values))
+                if isinstance(values[0], list)
+                else torch.stack(values)
+            )
+            setattr(metric, name, reduce(joined) if reduce and len(joined) else joined)
 
     with contextlib.ExitStack() as stack:
         for metric in _metrics_in(module):
-            if metric.dist_sync_fn is None and metric.process_group is None:
-                stack.enter_context(changed(metric, dist_sync_fn=_Uncopied(gather)))
+            stock = type(metric)._sync_dist is Metric._sync_dist
+            if stock and metric.dist_sync_fn is None and metric.process_group is None:
+                stack.enter_context(changed(metric, _sync_dist=_ForThisRun(metric, sync)))
         yield
 
 
-class _Uncopied:
-    """A function that a copy of its owner does without, so that the owner can be pickled."""
+class _ForThisRun:
+    """A method of one metric. A copy or a pickle of the metric gets torchmetrics' own again."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
+    def __init__(self, metric: Metric, function: Callable[..., None]) -> None:
+        self._metric, self._function = metric, function
 
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        return self._function(*arguments, **keywords)
+    def __call__(self, *arguments: Any, **keywords: Any) -> None:
+        self._function(self._metric, *arguments, **keywords)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()
+        return functools.partial, (Metric._sync_dist, self._metric)

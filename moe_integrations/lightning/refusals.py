@@ -3,7 +3,18 @@
 import inspect
 from typing import Any
 
-from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging, WeightAveraging
+from lightning.pytorch.callbacks import (
+    BatchSizeFinder,
+    LearningRateFinder,
+    ModelCheckpoint,
+    OnExceptionCheckpoint,
+    StochasticWeightAveraging,
+    WeightAveraging,
+)
+from torch.optim import LBFGS, Adafactor
+
+from moe_integrations.parallel.state import parameters_of
+from moe_integrations.parallel.tensors import held_experts
 
 
 def refuse_what_cannot_work(trainer: Any, fsdp: bool, sharded_checkpoints: bool) -> None:
@@ -11,7 +22,8 @@ def refuse_what_cannot_work(trainer: Any, fsdp: bool, sharded_checkpoints: bool)
     steps = (module.training_step, module.validation_step, module.test_step, module.predict_step)
     averaging = any(isinstance(callback, WeightAveraging) for callback in trainer.callbacks)
     saves_alone = any(
-        isinstance(callback, ModelCheckpoint) and callback.save_on_exception
+        isinstance(callback, OnExceptionCheckpoint)
+        or (isinstance(callback, ModelCheckpoint) and callback.save_on_exception)
         for callback in trainer.callbacks
     )
     on_meta = any(parameter.is_meta for parameter in module.parameters())
@@ -22,10 +34,18 @@ def refuse_what_cannot_work(trainer: Any, fsdp: bool, sharded_checkpoints: bool)
         _refuse("a val_check_interval in time", "ranks disagree on it", "a number of batches")
     if several and saves_alone:
         _refuse(
-            "save_on_exception=True", "one rank cannot gather the experts", "every_n_train_steps"
+            "save_on_exception=True or OnExceptionCheckpoint",
+            "one rank cannot gather the experts",
+            "every_n_train_steps",
         )
     if any(isinstance(callback, StochasticWeightAveraging) for callback in trainer.callbacks):
         _refuse("StochasticWeightAveraging", "it would save one rank's experts", "WeightAveraging")
+    if any(isinstance(c, LearningRateFinder | BatchSizeFinder) for c in trainer.callbacks):
+        _refuse(
+            "the Tuner's finders",
+            "they set its callbacks aside",
+            "them on one device, with AuxLoss",
+        )
     if averaging and (fsdp or sharded_checkpoints or on_meta):
         _refuse(
             "WeightAveraging with fsdp=True, checkpoint='sharded' or weights on the meta device",
@@ -38,6 +58,19 @@ def refuse_what_cannot_work(trainer: Any, fsdp: bool, sharded_checkpoints: bool)
         )
     if fsdp and getattr(trainer.precision_plugin, "scaler", None) is not None:
         _refuse("fsdp=True with fp16 loss scaling", "ranks would skip different steps", "bf16")
+
+
+def refuse_optimizers(trainer: Any) -> None:
+    held = held_experts(trainer.lightning_module)
+    for optimizer in trainer.optimizers if trainer.world_size > 1 else ():
+        sharded = (held[id(p)] for p in parameters_of(optimizer) if id(p) in held)
+        factored = isinstance(optimizer, Adafactor) and any(
+            how.placement.exchange_size > 1 for how in sharded
+        )
+        if factored or isinstance(optimizer, LBFGS):
+            _refuse(
+                type(optimizer).__name__, "it is not element-wise", "one that is, such as AdamW"
+            )
 
 
 def _refuse(what: str, reason: str, instead: str) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import lightning.pytorch as pl
+import torch
 from lightning.pytorch.callbacks import WeightAveraging
 from lightning.pytorch.overrides.distributed import prepare_for_backward
 from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
@@ -24,7 +25,7 @@ from moe_integrations.lightning.callbacks.aux_loss import AuxLoss
 from moe_integrations.lightning.launcher import GatheringLauncher
 from moe_integrations.lightning.loaders import evened, remove_padding
 from moe_integrations.lightning.lockstep import Lockstep, weighted_later
-from moe_integrations.lightning.refusals import refuse_what_cannot_work
+from moe_integrations.lightning.refusals import refuse_optimizers, refuse_what_cannot_work
 from moe_integrations.parallel import state
 from moe_integrations.parallel.attributes import changed
 from moe_integrations.parallel.clip import clip_grad_norm_
@@ -165,6 +166,7 @@ class MoEStrategy(DDPStrategy):
             name for name, parameter in self._module.named_parameters() if is_dtensor(parameter)
         ]
         super().setup(trainer)
+        refuse_optimizers(trainer)
 
     def configure_ddp(self) -> None:
         assert self.layout is not None
@@ -265,7 +267,9 @@ class MoEStrategy(DDPStrategy):
     # Checkpoints
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        return {} if self._sharded_checkpoints else state.full_state_dict(self._module)
+        full = {} if self._sharded_checkpoints else state.full_state_dict(self._module)
+        # `on_save_checkpoint` runs on every rank, and may look for the keys.
+        return full or dict.fromkeys(state.model_state(self._module), torch.empty(0))
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         return (
@@ -296,6 +300,7 @@ class MoEStrategy(DDPStrategy):
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         self._shard()
         if _FOLDER in checkpoint:
+            check_choice("strict_loading, for a sharded checkpoint,", strict, [True])
             load_checkpoint(checkpoint[_FOLDER], self._module)
         else:
             own = state.own_state_dict(self._module, checkpoint["state_dict"])

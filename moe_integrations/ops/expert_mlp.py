@@ -7,7 +7,7 @@ from torch import Tensor
 
 from moe_backends import MLPParameters, Plan, select
 from moe_backends.records import dense, sum_dtype
-from moe_integrations.ops.library import operator
+from moe_integrations.ops.library import exporting, operator
 
 
 def expert_mlp(
@@ -18,7 +18,7 @@ def expert_mlp(
     inputs = (x, weights.to(sum_dtype(x.dtype)), dense(w_in), dense(w_out), *biases)
     save = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
     # An exported program may be trained, whatever the mode it was traced in.
-    save = save or torch.compiler.is_exporting()
+    save = save or exporting()
     return _expert_mlp(*inputs, plan.order, plan.offsets, activation, backend, save)[0]
 
 

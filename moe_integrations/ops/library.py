@@ -36,6 +36,11 @@ def autocast(tensor: Tensor) -> Tensor:
     return tensor if dtype is None or tensor.dtype == torch.float64 else tensor.to(dtype)
 
 
+def exporting() -> bool:
+    """torch 2.8 compiles `torch.compiler.is_exporting()` to True, so this reads its flag."""
+    return torch.compiler._is_exporting_flag
+
+
 def exporting_to_onnx() -> bool:
     """If so, operators spell themselves out in standard ones; see standard.py."""
-    return torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export()
+    return exporting() and torch.onnx.is_in_onnx_export()

@@ -71,7 +71,7 @@ def without_spare_rows(plan: Plan) -> Plan:
     live: Any = plan.offsets[-1].item()
     torch._check(live >= 0)
     torch._check(live <= plan.order.shape[0])
-    return plan._replace(order=plan.order[:live])
+    return Plan(plan.order[:live], plan.offsets, plan.tokens, plan.top_k)
 
 
 def count(ids: Tensor, groups: int) -> Tensor:

@@ -1,6 +1,7 @@
 """Training when ranks have batches of different sizes, or different numbers of them."""
 
 import contextlib
+import copy
 import dataclasses
 import io
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -81,25 +82,24 @@ def in_step(
 ) -> Iterator[tuple[Batch, float, bool]]:
     """Collective. Yields (batch, weight, is it a filler) until no rank has a batch left."""
     batches, size, nothing = iter(loader), size_of(group), object()
-    batch: Any = nothing
+    spare: Any = nothing  # A copy of the first batch, since user code may change one in place.
     while True:
         fresh: Any = next(batches, nothing)
-        own = 0.0 if fresh is nothing else float(count(fresh))
-        batch = batch if fresh is nothing else fresh
-        totals = torch.tensor(
-            [own, fresh is not nothing, batch is nothing],
-            dtype=torch.float64,
-            device=device_of(group),
-        )
+        dry = fresh is nothing
+        own = 0.0 if dry else float(count(fresh))
+        if spare is nothing and not dry and size > 1:
+            spare = copy.deepcopy(fresh)
+        flags = [own, not dry, dry and spare is nothing]
+        totals = torch.tensor(flags, dtype=torch.float64, device=device_of(group))
         if size > 1:
             dist.all_reduce(totals, group=group)
         total, ranks_with_a_batch, ranks_to_lend_to = totals.tolist()
         if not ranks_with_a_batch:
             return
         if ranks_to_lend_to:
-            lent = lend(None if batch is nothing else [batch], group)
-            batch = lent if batch is nothing else batch
-        yield batch, size * own / total if total else 0.0, fresh is nothing
+            lent = lend(None if spare is nothing else [spare], group)
+            spare = lent if spare is nothing else spare
+        yield copy.deepcopy(spare) if dry else fresh, size * own / total if total else 0.0, dry
 
 
 def lend(batch: list[Any] | None, group: ProcessGroup | None) -> Any:

@@ -49,18 +49,20 @@ def parallelize(
     if fsdp:
         return fully_shard_model(model, layout, mesh, dict(wrapper_options or {}))
     options = {"process_group": ddp_group(model, layout), **(wrapper_options or {})}
-    for tensor in _dense_tensors(model) if layout.tensor_parallel > 1 else ():
-        copy_from_rank0(tensor, layout.group("tensor"))
     ddp = DistributedDataParallel(model, **options)
     layout.sync_replicas(ddp)
     return ddp
 
 
 def ddp_group(model: nn.Module, layout: Layout) -> ProcessGroup:
-    """Collective. The group for DDP. It refuses a model with nothing to average, so if only the
-    experts train, it gets those and their replicas."""
+    """Collective. The group for DDP, and rank 0's dense weights where DDP will not bring them.
+
+    DDP refuses a model with nothing to average, so if only the experts train, it gets those.
+    """
     held = held_experts(model)
     if any(p.requires_grad and id(p) not in held for p in model.parameters()):
+        for tensor in _dense_tensors(model) if layout.tensor_parallel > 1 else ():
+            copy_from_rank0(tensor, layout.group("tensor"))
         return layout.group("data")
     for tensor in _dense_tensors(model):
         copy_from_rank0(tensor, layout.group("all"))

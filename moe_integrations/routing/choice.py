@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from moe_integrations._checks import check_int
+from moe_integrations.ops.library import exporting
 from moe_integrations.ops.tokens import top_k
 
 
@@ -69,7 +70,7 @@ class ExpertChoice(TopK):
         if mask is not None:
             scores, real = scores.where(mask[:, None], -torch.inf), mask.sum()
         # Export would fix whether the quota is 1, so there every token is ranked.
-        ranked = tokens if torch.compiler.is_exporting() else _quota(tokens, experts, k)
+        ranked = tokens if exporting() else _quota(tokens, experts, k)
         best = top_k(scores.T, ranked, backend)
         taken = torch.arange(best.shape[1], device=best.device) * experts < k * real
         own_id = torch.arange(experts, device=best.device)[:, None].where(taken, -1)

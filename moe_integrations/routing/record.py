@@ -18,6 +18,10 @@ class Routing(NamedTuple):
     load: Tensor | None = None  # [..., E]: the chance of being chosen under fresh noise.
     max_assignments: int | None = None  # A bound on the live ids, if most are -1. It saves memory.
 
+    def with_ids(self, ids: Tensor) -> "Routing":
+        """torch 2.8 cannot compile `_replace`."""
+        return Routing(ids, self.weights, self.probs, self.logits, self.load, self.max_assignments)
+
     def top_scores(self) -> Tensor:
         """[...]: each token's largest probability or, without those, its largest weight."""
         return (self.weights if self.probs is None else self.probs).amax(-1)
@@ -37,7 +41,11 @@ def flattened(routing: Routing, x: Tensor, experts: int, trusted: bool) -> Routi
     ids = _rows("ids", routing.ids, x, k).long()
     probs, logits, load = (
         None if tensor is None else _rows(name, tensor, x, experts)
-        for name, tensor in zip(("probs", "logits", "load"), routing[2:5], strict=True)
+        for name, tensor in (
+            ("probs", routing.probs),
+            ("logits", routing.logits),
+            ("load", routing.load),
+        )
     )
     ids = ids if trusted else checked_ids(ids, experts)
     weights = _rows("weights", routing.weights, x, k)

@@ -83,10 +83,9 @@ def test_forward_passes_may_run_ahead_of_their_backward_passes():
     assert_gradients(net, {name: 2 * grads_a[name] + 5 * grads_b[name] for name in grads_a})
 
 
-@pytest.mark.filterwarnings("ignore:None of the inputs")
 def test_validation_through_a_reentrant_checkpoint_is_not_added_to_training():
     net, x = Net(reentrant=True), tokens(5, 0)
-    with torch.no_grad():
+    with torch.no_grad(), pytest.warns(UserWarning, match="None of the inputs"):
         net.eval()(x)
     assert_same(add_aux_loss(net, 0 * net.train()(x).sum()), expected(x)[0])
     assert_same(add_aux_loss(net, 0 * net.eval()(x).sum()), expected(x)[0])

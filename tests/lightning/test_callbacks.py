@@ -5,7 +5,13 @@ import sys
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging, WeightAveraging
+from lightning.pytorch.callbacks import (
+    LearningRateFinder,
+    ModelCheckpoint,
+    OnExceptionCheckpoint,
+    StochasticWeightAveraging,
+    WeightAveraging,
+)
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.loggers import CSVLogger
 
@@ -104,6 +110,16 @@ class Iterating(Module):
         return self.loss(next(dataloader_iter)[0])
 
 
+class Factored(Module):
+    def configure_optimizers(self):
+        return torch.optim.Adafactor(self.parameters())
+
+
+class OwnClipping(Module):
+    def configure_gradient_clipping(self, *_, **__):
+        torch.nn.utils.clip_grad_norm_(self.parameters(), 0.1)
+
+
 def refused(rank, folder):
     saving = {
         "enable_checkpointing": True,
@@ -126,6 +142,15 @@ def refused(rank, folder):
             {"fsdp": True},
             {"accumulate_grad_batches": 1, "gradient_clip_val": None},
         ),
+        (
+            "OnExceptionCheckpoint",
+            Module,
+            {},
+            saving | {"callbacks": [OnExceptionCheckpoint(folder)]},
+        ),
+        ("Tuner", Module, {}, {"callbacks": [LearningRateFinder()]}),
+        ("Adafactor", Factored, {}, {}),
+        ("dense weights differ", OwnClipping, {}, {}),  # After the first step.
         ("does not divide", Module, {"expert_parallel": 3}, {}),
     ]:
         with pytest.raises(ValueError, match=message):

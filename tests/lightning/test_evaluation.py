@@ -6,6 +6,7 @@ import torch
 from torch.utils.data import DataLoader
 from torchmetrics import MeanMetric, SumMetric
 from torchmetrics.classification import BinaryAUROC
+from torchmetrics.retrieval import RetrievalMAP
 
 from moe_integrations import serve_experts
 from tests.lightning.modules import UNEVEN, Module, adding_its_own_aux_loss, loader, trainer_for
@@ -19,6 +20,7 @@ REDUCTIONS = ("mean", "sum", "max", "min")
 class Logging(Module):
     def build(self):
         super().build()
+        self.retrieval = RetrievalMAP()
         self.auroc, self.rows, self.mean = BinaryAUROC(), SumMetric(), MeanMetric()
 
     def log_all(self, stage, batch):
@@ -46,6 +48,7 @@ class Logging(Module):
         y = self.log_all("val", batch)
         self.auroc.update(y.sigmoid(), batch[:, 1] > 0)
         self.mean.update(y)
+        self.retrieval.update(y, batch[:, 1] > 0, (batch[:, 2] > 0).long())
         self.log("metric", self.mean, add_dataloader_idx=False) if dataloader_idx else None
         self.seen.append(len(batch))
         return len(batch)
@@ -54,6 +57,7 @@ class Logging(Module):
         assert outputs == len(batch)
 
     def on_validation_epoch_end(self):
+        self.log("retrieval", self.retrieval.compute())
         self.log("auroc", self.auroc.compute())
         self.log(
             "integer",

@@ -3,6 +3,7 @@
 The launcher's method, SLURM's handler and WeightAveraging's copy are also run by their own tests.
 """
 
+import copy
 import inspect
 
 import lightning.pytorch as pl
@@ -12,8 +13,10 @@ from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.strategies.launchers.multiprocessing import _MultiProcessingLauncher
 from torch.utils.data import DistributedSampler
+from torchmetrics import SumMetric
 
 from moe_integrations.lightning.loaders import remove_padding
+from moe_integrations.lightning.metrics import metrics_of_any_ranks
 from tests.lightning.modules import UNEVEN, Module, loader, trainer_for
 from tests.lightning.test_training import Float32
 
@@ -98,3 +101,16 @@ def test_two_fields_take_the_padding_out_of_a_sampler():
     for one in loaders:
         remove_padding(one)
     assert [(len(one), list(one.sampler)) for one in loaders] == [(1, [0]), (1, [1]), (0, [])]
+
+
+def test_a_metric_synchronises_through_the_method_that_we_replace_and_can_still_be_copied():
+    metric, calls = SumMetric(distributed_available_fn=distributed), []
+    metric.update(2.0)
+    with metrics_of_any_ranks(metric, None, lambda: calls.append("synchronised")):
+        assert (metric.compute(), calls) == (2, ["synchronised"])
+        twin = copy.deepcopy(metric)
+    assert twin._sync_dist.args == (twin,)
+
+
+def distributed():
+    return True

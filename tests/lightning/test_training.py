@@ -267,3 +267,41 @@ def with_batch_norm(rank):
 
 def test_a_filler_changes_no_buffer():
     assert run_ranks(2, with_batch_norm) == [6, 2]
+
+
+class Impolite(Module):
+    def training_step(self, batch):
+        assert batch.abs().max() < 50
+        return super().training_step(batch.add_(100) - 100)
+
+    def on_save_checkpoint(self, checkpoint):
+        del checkpoint["state_dict"]["net.dense.bias"]
+
+
+def impolite(rank, folder, stream):
+    trainer = trainer_for(2, max_epochs=1)
+    trainer.fit(Impolite(), loader(UNEVEN[:2], rank, stream))
+    trainer.save_checkpoint(folder / "saved.ckpt")
+    saved = torch.load(folder / "saved.ckpt", weights_only=True)["state_dict"]
+    assert Module().state_dict().keys() - saved.keys() == {"net.dense.bias"}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_module_may_change_its_batch_and_its_checkpoint(stream, tmp_path):
+    run_ranks(2, impolite, tmp_path, stream)
+
+
+class TwoLosses(Manual):
+    """As in a GAN, the first backward pass does not reach the MoE layers."""
+
+    def training_step(self, batch):
+        y = self(batch)
+        self.manual_backward((y.detach() * self.net.dense.bias).mean())
+        self.manual_backward(self.loss_to_train(y.square().mean()))
+        self.optimizers().step()
+        self.optimizers().zero_grad()
+
+
+def test_the_auxiliary_loss_waits_for_the_backward_pass_that_reaches_it():
+    options = {"accumulate_grad_batches": 1, "gradient_clip_val": None, "max_steps": 2}
+    check(UNEVEN[:2], {"find_unused_parameters": True}, kind=TwoLosses, **options)

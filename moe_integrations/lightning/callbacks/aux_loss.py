@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import lightning.pytorch as pl
-from torch import Tensor
+from torch import Tensor, nn
 
 from moe_integrations.layer.aux_loss import add_aux_loss, balance_on_step
 from moe_integrations.layer.base import layers_in
@@ -33,7 +33,8 @@ class AuxLoss(pl.Callback):
         def pre_backward(loss: Tensor, module: pl.LightningModule) -> Tensor:
             # Lightning has divided the loss for accumulation by now, but not scaled it for fp16.
             scale = self._factor / trainer.accumulate_grad_batches
-            return scale_and_announce(add_aux_loss(module, loss, scale=scale), module)
+            reached = module if module.automatic_optimization else _layers_under(loss, module)
+            return scale_and_announce(add_aux_loss(reached, loss, scale=scale), module)
 
         self._training.enter_context(changed(trainer.precision_plugin, pre_backward=pre_backward))
         for optimizer in trainer.optimizers:
@@ -60,3 +61,17 @@ class AuxLoss(pl.Callback):
 
     def on_exception(self, *_: Any) -> None:
         self._training.close()
+
+
+def _layers_under(loss: Tensor, module: nn.Module) -> nn.Module:
+    """The MoE layers that `loss` depends on. A GAN's step has a loss that skips the generator."""
+    waiting, seen, ledgers = [loss.grad_fn], set(), set()
+    while waiting:
+        node: Any = waiting.pop()
+        if node is not None and node not in seen:
+            if "Checkpoint" in node.name() or "Compiled" in node.name():  # They hide their insides.
+                return module
+            seen.add(node)
+            ledgers.add(getattr(node, "ledger", None))
+            waiting += [parent for parent, _ in node.next_functions]
+    return nn.ModuleList(m for m in layers_in(module, MoE).values() if m.ledger in ledgers)

@@ -78,7 +78,7 @@ def _load(counts: Tensor) -> Tensor:
 
 
 def heat_map(counts_by_layer: list[Tensor]) -> Tensor:
-    """RGB [3, layers, experts], enlarged: blue for no load, white for even, red for twice or more."""
+    """RGB [3, layers, experts], enlarged: blue for no load, white for even, red for double."""
     loads = [_load(counts.cpu()).clamp(max=2) for counts in counts_by_layer]
     excess = nn.utils.rnn.pad_sequence(loads, batch_first=True, padding_value=1) - 1
     image = torch.stack([1 + excess.clamp(max=0), 1 - excess.abs(), 1 - excess.clamp(min=0)])

@@ -1,0 +1,87 @@
+"""The layer's checks of its input, routers and experts."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from moe_integrations._checks import check_int
+from moe_integrations.collectives.dtensors import is_dtensor
+from moe_integrations.exchange.header import DTYPES
+from moe_integrations.experts.builtin import RoutedExperts
+from moe_integrations.ops.library import autocast_dtype
+from moe_integrations.routing import ExpertChoice, Router, Routing
+from moe_integrations.routing.balance import Balance
+
+
+def check_input(x: Tensor, mask: Tensor | None, model_dim: int, experts: nn.Module) -> None:
+    if not isinstance(x, Tensor) or x.dtype not in DTYPES:
+        given = x.dtype if isinstance(x, Tensor) else type(x).__name__
+        raise TypeError(f"x is a {given}; it must be a tensor of one of {list(DTYPES[1:])}")
+    if x.ndim == 0 or x.shape[-1] != model_dim:
+        raise ValueError(f"x has shape {list(x.shape)}; it must be [..., {model_dim}]")
+    if isinstance(experts, RoutedExperts):
+        weight = experts.w_in
+        if x.device != weight.device:
+            raise ValueError(f"x is on {x.device}; it must be on {weight.device}, as the layer is")
+        castable = autocast_dtype(x.device) and torch.float64 not in (x.dtype, weight.dtype)
+        # FSDP2 keeps its shards in one dtype and may compute in another.
+        if x.dtype != weight.dtype and not castable and not is_dtensor(weight):
+            raise TypeError(f"x has dtype {x.dtype}; it must be the layer's {weight.dtype}")
+    if mask is not None:
+        if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
+            given = mask.dtype if isinstance(mask, Tensor) else type(mask).__name__
+            raise TypeError(f"mask is a {given}; it must be a bool tensor, True for real tokens")
+        if mask.shape != x.shape[:-1] or mask.device != x.device:
+            raise ValueError(
+                f"mask has shape {list(mask.shape)} on {mask.device}; "
+                f"it must be {list(x.shape[:-1])} on {x.device}"
+            )
+
+
+def check_routers(
+    routers: list[nn.Module], model_dim: int, num_experts: int, top_k: int, balance: Balance
+) -> None:
+    if not routers:
+        raise ValueError("router is an empty list; it must hold at least one router")
+    for router in routers:
+        if not isinstance(router, Router):
+            continue
+        if (router.model_dim, router.num_experts) != (model_dim, num_experts):
+            raise ValueError(
+                f"router is for model_dim {router.model_dim} and {router.num_experts} experts; "
+                f"it must be for {model_dim} and {num_experts}"
+            )
+        check_int("top_k", top_k, 1, router.reach)
+        if balance.loss == "gshard" and isinstance(router.choice, ExpertChoice):
+            raise ValueError("balance_loss is 'gshard', but ExpertChoice has no first choices")
+        if balance.loss == "load_importance" and not router.noise:
+            raise ValueError("balance_loss is 'load_importance'; it needs a router with noise > 0")
+
+
+def check_custom_experts(experts: nn.Module, num_experts: int, unused: dict[str, Any]) -> None:
+    """`unused` holds the options that only built-in experts would take."""
+    if not isinstance(experts, nn.Module):
+        raise TypeError(f"experts is a {type(experts).__name__}; it must be an nn.Module")
+    for name, value in unused.items():
+        if value and (name, value) != ("activation", "swiglu"):
+            raise ValueError(f"{name} is {value!r}; with your own experts it has no use")
+    if isinstance(experts, nn.ModuleList) and len(experts) != num_experts:
+        raise ValueError(f"experts has {len(experts)} modules; it must have {num_experts}")
+
+
+def is_built_in(router: nn.Module) -> bool:
+    """Whether its ids are in range by construction."""
+    return isinstance(router, Router) and all(
+        type(part).__module__.startswith("moe_integrations.") for part in (router, router.choice)
+    )
+
+
+def warn_of_missing_losses(routing: Routing, balance_weight: float, z_weight: float) -> None:
+    for field, name, weight in (("probs", "balance", balance_weight), ("logits", "z", z_weight)):
+        if weight and getattr(routing, field) is None:
+            message = (
+                f"The routing gives no {field}, so there is no {name} loss. Set {name}_weight=0."
+            )
+            warnings.warn(message, stacklevel=2)
