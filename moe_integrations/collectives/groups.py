@@ -1,6 +1,7 @@
 """Small agreements between the ranks of a group."""
 
 import contextlib
+import pickle
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from datetime import timedelta
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
 T = TypeVar("T")
+_FIRST_ROUND_BYTES = 2048
 
 
 def size_of(group: ProcessGroup | None) -> int:
@@ -43,11 +45,24 @@ def world_timeout() -> timedelta | None:
 
 def from_every_rank(value: T, group: ProcessGroup | None) -> list[T]:
     """Collective. Each rank's small, picklable value, in rank order."""
-    values = [value] * size_of(group)
-    if len(values) > 1:
-        with torch.inference_mode(False):  # gloo's threads cannot write to inference tensors.
-            dist.all_gather_object(values, value, group)
-    return values
+    if size_of(group) == 1:
+        return [value]
+    # all_gather_object always takes two rounds, the first for the sizes. Most values fit in one.
+    data = pickle.dumps(value)
+    messages = _gathered(len(data).to_bytes(8, "little") + data, _FIRST_ROUND_BYTES, group)
+    longest = max(int.from_bytes(message[:8], "little") for message in messages)
+    if 8 + longest > _FIRST_ROUND_BYTES:
+        return [pickle.loads(message) for message in _gathered(data, longest, group)]
+    return [pickle.loads(message[8:]) for message in messages]
+
+
+def _gathered(data: bytes, length: int, group: ProcessGroup | None) -> list[bytes]:
+    """Collective. Each rank's `data`, cut or padded to `length`. pickle ignores the padding."""
+    with torch.inference_mode(False):  # gloo's threads cannot write to inference tensors.
+        own = torch.frombuffer(bytearray(data[:length].ljust(length)), dtype=torch.uint8)
+        every = torch.empty(size_of(group), length, dtype=torch.uint8, device=device_of(group))
+        dist.all_gather(list(every), own.to(every.device), group)
+    return [row.tobytes() for row in every.cpu().numpy()]
 
 
 def who_had_what(values: Mapping[int, Any]) -> str:

@@ -32,7 +32,8 @@ def add_aux_loss(model: nn.Module, loss: Tensor, *, scale: float = 1.0) -> Tenso
         value, tied = layer.ledger.close()
         if value is not None:
             total = total + (scale * value).to(loss.device, sum_dtype(loss.dtype))
-            ties[layer.ledger] = tied, scale / (layer.ledger.later_weight or 1.0)
+            weight = layer.ledger.later_weight and layer.ledger.later_weight()
+            ties[layer.ledger] = tied, scale / (weight or 1.0)
     if ties and torch.is_grad_enabled():
         total.requires_grad_().register_hook(lambda grad: _hand_over(grad.sum(), ties))
     return total

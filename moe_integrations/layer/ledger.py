@@ -8,6 +8,7 @@ gradient follows any scaling of the total loss, and survives activation checkpoi
 import itertools
 import warnings
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -34,7 +35,8 @@ class Ledger:
         self.last: tuple[Tensor, Tensor] | None = None  # The last call's sums and losses.
         self.gradient: Tensor | None = None  # Set for the length of a backward pass.
         self.ties_passed = 0
-        self.later_weight = 1.0  # What a trainer will multiply this rank's whole loss by.
+        # Gives what a trainer will multiply this rank's whole loss by.
+        self.later_weight: Callable[[], float] | None = None
         self.step_sums: dict[int, Tensor] = {}  # By router, since the last optimizer step;
         self.earlier_sums: dict[int, Tensor] = {}  # and as the last backward pass left them.
         self._value: Tensor | None = None

@@ -37,7 +37,8 @@ class Lockstep(pl.Callback):
     """`MoEStrategy` puts this before all other callbacks, for the length of a run."""
 
     def __init__(self, trainer: Any, layout: Layout, count: Callable[[Any], Any]) -> None:
-        self.weight, self.is_filler = 1.0, False
+        self._weight, self.is_filler = 1.0, False
+        self._counting: tuple[float, torch.Tensor, Any] | None = None
         self._trainer, self._module = trainer, trainer.lightning_module
         self._layout, self._count = layout, count
         self._logs = StepLogs(self._module)
@@ -99,12 +100,10 @@ class Lockstep(pl.Callback):
         totals = torch.tensor(
             [own, self.is_filler, mixed], dtype=torch.float64, device=device_of(None)
         )
-        dist.all_reduce(totals)
-        total, dry, any_mixed = totals.tolist()
-        if any_mixed:
-            raise ValueError(_UNEVEN_COMBINATION)
-        self.weight = self._trainer.world_size * own / total if total else 0.0
-        self._logs.rows, self._someone_is_dry = rows, dry > 0
+        self._counting = own, totals, dist.all_reduce(totals, async_op=True)
+        self._logs.rows = rows
+        if not self._trainer.training:
+            self.weight()
 
         if self._trainer.training:
             self._step.enter_context(weighted_later(self._module, self.weight))
@@ -114,6 +113,18 @@ class Lockstep(pl.Callback):
         elif self.is_filler:
             self._hide_batch_from_hooks()
         return batch
+
+    def weight(self) -> float:
+        """This rank's share of the batch, times the ranks. It arrives during the forward pass."""
+        if self._counting is not None:
+            (own, totals, work), self._counting = self._counting, None
+            work.wait()
+            total, dry, any_mixed = totals.tolist()
+            if any_mixed:
+                raise ValueError(_UNEVEN_COMBINATION)
+            self._weight = self._trainer.world_size * own / total if total else 0.0
+            self._someone_is_dry = dry > 0
+        return self._weight
 
     def _hide_batch_from_hooks(self) -> None:
         names = [f"on_{stage}_batch_{edge}" for stage in _STAGES[1:] for edge in ("start", "end")]
@@ -128,6 +139,7 @@ class Lockstep(pl.Callback):
         """Collective. Merges the logs so far, and returns the signals that any rank has had."""
         if self._wait_for_all is not None:
             self._wait_for_all()
+        self.weight()
         entries = self._logs.take()
         speaks = not self.is_filler and self._layout.position % self._layout.tensor_parallel == 0
         messages = from_every_rank((entries if speaks else [], self._signal), None)
@@ -213,7 +225,9 @@ class Lockstep(pl.Callback):
 
 
 @contextlib.contextmanager
-def weighted_later(module: pl.LightningModule, weight: float) -> Iterator[None]:
+def weighted_later(
+    module: pl.LightningModule, weight: Callable[[], float] | None
+) -> Iterator[None]:
     """Inside, `add_aux_loss` allows for the rank's weight, which the whole loss has yet to get."""
     with contextlib.ExitStack() as stack:
         for layer in layers_in(module, MoE).values():

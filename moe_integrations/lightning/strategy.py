@@ -207,8 +207,8 @@ class MoEStrategy(DDPStrategy):
     def backward(
         self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any
     ) -> Tensor:
-        weight = 1.0 if self._lockstep is None else self._lockstep.weight
-        with weighted_later(self._module, 1.0):
+        weight = 1.0 if self._lockstep is None else self._lockstep.weight()
+        with weighted_later(self._module, None):
             return super().backward(weight * closure_loss, optimizer, *args, **kwargs)
 
     def pre_backward(self, closure_loss: Tensor) -> None:

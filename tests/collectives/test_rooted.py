@@ -3,6 +3,7 @@ import torch
 import torch.distributed as dist
 
 from moe_integrations.collectives import broadcast_from_rank0, gather_to_rank0, scatter_from_rank0
+from moe_integrations.collectives.groups import from_every_rank
 from tests.ranks import run_ranks
 
 
@@ -49,3 +50,12 @@ def test_bad_input_raises_on_all_ranks():
 @pytest.mark.parametrize("collective", [gather_to_rank0, scatter_from_rank0, broadcast_from_rank0])
 def test_without_a_process_group(collective):
     assert collective(torch.arange(3)).tolist() == [0, 1, 2]
+
+
+def of_any_size(rank):
+    for length in (0, 2010, 2040, 100_000):
+        assert from_every_rank("x" * length * rank, None) == ["", "x" * length]
+
+
+def test_values_of_any_size_reach_every_rank():
+    run_ranks(2, of_any_size)

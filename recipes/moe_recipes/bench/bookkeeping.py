@@ -39,15 +39,20 @@ def measure(steps: int, backend: str) -> None:
 class _Stopwatch(pl.Callback):
     """Times the strategy's meetings with their collectives, from when both ranks have come."""
 
+    def setup(self, *_: Any, **__: Any) -> None:
+        quieten_lightning()  # In each spawned rank.
+
     def on_train_start(self, trainer: Any, _: pl.LightningModule) -> None:
         self.own, self.collectives = 0.0, 0
         self.steps: list[tuple[float, float, int]] = []
         lockstep = trainer.strategy._lockstep
         lockstep._begin, lockstep._meet = self._timed(lockstep._begin), self._timed(lockstep._meet)
+        lockstep.weight = self._timed(lockstep.weight, meeting=False)
 
-    def _timed(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def _timed(self, function: Callable[..., Any], meeting: bool = True) -> Callable[..., Any]:
         def timed(*arguments: Any) -> Any:
-            dist.barrier()
+            if meeting:
+                dist.barrier()
             world: Any = dist.group.WORLD
             start, before = time.perf_counter(), world._get_sequence_number_for_group()
             result = function(*arguments)
