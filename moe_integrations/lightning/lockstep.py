@@ -53,26 +53,18 @@ class Lockstep(pl.Callback):
     def attached(self) -> Iterator[None]:
         """Gets in at the places where Lightning has no hook."""
         trainer, module = self._trainer, self._module
-        convert, log = (
-            trainer.precision_plugin.convert_input,
-            torch.compiler.disable(self._logs.log),
-        )
+        plugin, signals = trainer.precision_plugin, trainer._signal_connector
+        convert, log = plugin.convert_input, torch.compiler.disable(self._logs.log)
         ends = {f"on_{stage}_batch_end": self._then_finish(stage) for stage in _STAGES}
+        patches = [
+            changed(plugin, convert_input=lambda batch: convert(self._begin(batch))),
+            changed(signals, _slurm_sigusr_handler_fn=self._put_off),
+            changed(module, log=log, **ends),
+            metrics_of_any_ranks(module, self._layout.group("data"), self.before_collective),
+        ]
+        patches += [changed(c, log=log) for c in trainer.callbacks if hasattr(c, "log")]
         with contextlib.ExitStack() as stack:
-            for patch in (
-                changed(
-                    trainer.precision_plugin,
-                    convert_input=lambda batch: convert(self._begin(batch)),
-                ),
-                changed(trainer._signal_connector, _slurm_sigusr_handler_fn=self._put_off),
-                changed(module, log=log, **ends),
-                *(
-                    changed(callback, log=log)
-                    for callback in trainer.callbacks
-                    if hasattr(callback, "log")
-                ),
-                metrics_of_any_ranks(module, self._layout.group("data"), self.before_collective),
-            ):
+            for patch in patches:
                 stack.enter_context(patch)
             yield
 
@@ -102,16 +94,16 @@ class Lockstep(pl.Callback):
         )
         self._counting = own, totals, dist.all_reduce(totals, async_op=True)
         self._logs.rows = rows
-        if not self._trainer.training:
-            self.weight()
 
         if self._trainer.training:
             self._step.enter_context(weighted_later(self._module, self.weight))
             if self.is_filler:
                 self._step.enter_context(filler_step(self._module))
                 self._batch.enter_context(metrics_unchanged(self._module))
-        elif self.is_filler:
-            self._hide_batch_from_hooks()
+        else:
+            self.weight()  # Also tells whether any rank is dry, which the step may need to know.
+            if self.is_filler:
+                self._hide_batch_from_hooks()
         return batch
 
     def weight(self) -> float:
