@@ -1,5 +1,4 @@
 defaults:
-  - train_schema
   - _self_
   - recipe: lm
   - override hydra/job_logging: disabled

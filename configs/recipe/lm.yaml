@@ -1,5 +1,8 @@
 # @package _global_
 # A small byte-level decoder with MoE blocks.
+defaults:
+  - /lm_schema
+  - _self_
 
 data:
   path: null  # A text file. By default, the reference text that ships with Python.

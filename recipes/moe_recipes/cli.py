@@ -5,19 +5,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from moe_recipes.bench.shapes import SHAPES
+from moe_recipes.arguments import positive
+from moe_recipes.bench.command import add_bench
+from moe_recipes.doctor import add_doctor
 from moe_recipes.errors import one_line_errors
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message}\n")
-
-
-def _positive(text: str) -> int:
-    if not text.isdigit() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not an integer above 0")
-    return int(text)
 
 
 def _add_generate(commands: Any) -> None:
@@ -32,51 +28,6 @@ def _add_generate(commands: Any) -> None:
     parser.add_argument("--length", type=int, default=300, help="bytes to add")
     parser.add_argument("--temperature", type=float, default=0.8, help="0 takes the likeliest")
     parser.add_argument("--seed", type=int, default=0)
-    parser.set_defaults(run=run)
-
-
-def _add_bench(commands: Any) -> None:
-    def run(link: int | None, strategy: bool, shapes: list[str] | None, **options: Any) -> None:
-        from moe_recipes.bench import bookkeeping, exchange, layer
-
-        if strategy:
-            bookkeeping.measure(20 * options["rounds"], options["backend"])
-        elif link is None:
-            layer.compare(shapes or list(SHAPES), **options)
-        else:
-            exchange.compare(link, shapes or ["fine"], **options)
-
-    parser = commands.add_parser("bench", help="time the layer beside transformers' MoE block")
-    dtypes = ["float32", "bfloat16"]
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES)
-    parser.add_argument("--dtypes", nargs="+", choices=dtypes, default=dtypes)
-    parser.add_argument("--threads", type=_positive, default=1)
-    parser.add_argument("--rounds", type=_positive, default=5, help="the fastest one counts")
-    parser.add_argument("--backend", default="auto")
-    instead = parser.add_mutually_exclusive_group()
-    instead.add_argument(
-        "--strategy",
-        action="store_true",
-        help="instead, time MoEStrategy's own work in the lm recipe",
-    )
-    instead.add_argument(
-        "--link",
-        type=_positive,
-        metavar="MBIT",
-        help="instead, time the exchange between two network namespaces on a link of this speed",
-    )
-    parser.set_defaults(run=run)
-
-
-def _add_doctor(commands: Any) -> None:
-    def run() -> None:
-        from moe_recipes.doctor import report
-
-        print("\n".join(report()))
-
-    parser = commands.add_parser(
-        "doctor", help="say which backends work here, and why others don't"
-    )
     parser.set_defaults(run=run)
 
 
@@ -100,7 +51,7 @@ def _add_checkpoint(commands: Any) -> None:
     for action in (merge, from_tutel):
         action.add_argument("output", type=Path)
     for action in (to_tutel, from_tutel):
-        action.add_argument("--ranks", type=_positive, required=True, help="Tutel's world size")
+        action.add_argument("--ranks", type=positive, required=True, help="Tutel's world size")
         action.add_argument("--namespace", default="", help="the state dict's place, as in a/b")
     from_tutel.add_argument("--num-experts", type=int, default=0, help="if the files do not tell")
     from_tutel.add_argument("--keep-names", action="store_true", help="for the Tutel adapter")
@@ -109,7 +60,7 @@ def _add_checkpoint(commands: Any) -> None:
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = _Parser(prog="moe", description="Tools of moe-integrations. Training is `moe-train`.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for add in (_add_generate, _add_bench, _add_doctor, _add_checkpoint):
+    for add in (_add_generate, add_bench, add_doctor, _add_checkpoint):
         add(commands)
     options = vars(parser.parse_args(arguments))
     with one_line_errors("moe"):

@@ -1,4 +1,4 @@
-"""The types of `moe-train`'s options. The YAML files in `moe_configs` give their values."""
+"""What the options of all recipes share. The YAML files in `moe_configs` give their values."""
 
 import math
 from dataclasses import dataclass, field, fields, is_dataclass
@@ -7,50 +7,20 @@ from typing import Any
 from omegaconf import MISSING
 
 
-@dataclass
-class DataConfig:
-    path: str | None = MISSING
-    context: int = MISSING
-    batch_size: int = MISSING
+def may_be_zero() -> Any:
+    return field(default=MISSING, metadata={"may_be_zero": True})
 
 
 @dataclass
-class ModelConfig:
-    dim: int = MISSING
-    layers: int = MISSING
-    heads: int = MISSING
-    hidden_dim: int = MISSING
-    num_experts: int = MISSING
-    top_k: int = MISSING
-    backend: str = MISSING
-
-
-@dataclass
-class OptimizerConfig:
-    lr: float = MISSING
-    weight_decay: float = field(default=MISSING, metadata={"may_be_zero": True})
-    warmup_steps: int = field(default=MISSING, metadata={"may_be_zero": True})
-
-
-@dataclass
-class TrainerConfig:
-    devices: int | None = MISSING
-    max_steps: int = MISSING
-    precision: str = MISSING
-    gradient_clip_val: float = field(default=MISSING, metadata={"may_be_zero": True})
-    checkpoint_every: int = MISSING
-
-
-@dataclass
-class TrainConfig:
-    seed: int = field(default=MISSING, metadata={"may_be_zero": True})
+class Recipe:
+    seed: int = may_be_zero()
     output_dir: str = MISSING
     overwrite: bool = MISSING
     resume: str | None = MISSING
-    data: DataConfig = field(default_factory=DataConfig)
-    model: ModelConfig = field(default_factory=ModelConfig)
-    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
-    trainer: TrainerConfig = field(default_factory=TrainerConfig)
+
+    def run(self) -> None:
+        """A recipe imports its program here, after the checks, since torch is slow to import."""
+        raise NotImplementedError
 
 
 def check_numbers(config: Any, prefix: str = "") -> None:

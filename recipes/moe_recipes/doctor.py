@@ -3,13 +3,24 @@
 import platform
 from collections.abc import Iterator
 from importlib.metadata import version
+from typing import Any
 
-import torch
 
-import moe_backends
+def add_doctor(commands: Any) -> None:
+    def run() -> None:
+        print("\n".join(report()))
+
+    parser = commands.add_parser(
+        "doctor", help="say which backends work here, and why others don't"
+    )
+    parser.set_defaults(run=run)
 
 
 def report() -> Iterator[str]:
+    import torch  # Here, so that `moe --help` is quick.
+
+    import moe_backends
+
     yield f"moe-integrations {version('moe-integrations')}, torch {torch.__version__}"
     yield f"Python {platform.python_version()} on {platform.system()} {platform.machine()}"
     accelerator = torch.accelerator.current_accelerator(check_available=True)

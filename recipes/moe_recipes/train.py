@@ -9,8 +9,11 @@ from hydra.errors import HydraException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from moe_recipes.config import TrainConfig, check_numbers
+from moe_recipes.config import Recipe, check_numbers
 from moe_recipes.errors import one_line_errors
+from moe_recipes.lm.config import LMConfig
+
+RECIPES = {"lm": LMConfig}
 
 
 @one_line_errors("moe-train")  # Here too, or Hydra adds a line of its own.
@@ -18,13 +21,12 @@ def _run(options: DictConfig) -> None:
     try:
         # Checked once more, since Hydra lets `+name=value` add any name.
         values = OmegaConf.to_container(options, resolve=True)
-        config = cast(TrainConfig, OmegaConf.to_object(OmegaConf.merge(TrainConfig, values)))
+        checked = OmegaConf.merge(OmegaConf.get_type(options), values)
+        recipe = cast(Recipe, OmegaConf.to_object(checked))
     except OmegaConfBaseException as error:
         raise _with_hint(error) from error
-    check_numbers(config)
-    from moe_recipes.lm.run import run  # After the checks, since torch is slow to import.
-
-    run(config)
+    check_numbers(recipe)
+    recipe.run()
 
 
 def _with_hint(error: Exception) -> ValueError:
@@ -34,7 +36,8 @@ def _with_hint(error: Exception) -> ValueError:
 
 def main() -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, instead of printing a page.
-    ConfigStore.instance().store("train_schema", TrainConfig)
+    for name, schema in RECIPES.items():
+        ConfigStore.instance().store(f"{name}_schema", schema, package="_global_")
     with one_line_errors("moe-train"):
         try:
             hydra.main("pkg://moe_configs", "train", version_base="1.3")(_run)()

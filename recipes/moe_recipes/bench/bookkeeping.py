@@ -10,7 +10,7 @@ import torch.distributed as dist
 from omegaconf import OmegaConf
 
 from moe_integrations.lightning import MoEStrategy
-from moe_recipes.config import TrainConfig
+from moe_recipes.lm.config import LMConfig
 from moe_recipes.lm.module import LanguageModel
 from moe_recipes.lm.run import quieten_lightning
 
@@ -18,7 +18,8 @@ from moe_recipes.lm.run import quieten_lightning
 def measure(steps: int, backend: str) -> None:
     quieten_lightning()
     recipe = OmegaConf.create(files("moe_configs").joinpath("recipe/lm.yaml").read_text())
-    config = cast(TrainConfig, OmegaConf.merge(TrainConfig, recipe))
+    del recipe["defaults"]
+    config = cast(LMConfig, OmegaConf.merge(LMConfig, recipe))
     config.seed, config.model.backend = 0, backend
     trainer = pl.Trainer(
         accelerator="cpu",

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from moe_recipes.config import ModelConfig
+from moe_recipes.lm.config import ModelConfig
 from moe_recipes.lm.model import Decoder
 
 KEY = "moe_recipe"

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from moe_integrations import MoE
-from moe_recipes.config import ModelConfig
+from moe_recipes.lm.config import ModelConfig
 
 VOCABULARY = 256  # Bytes.
 

@@ -10,14 +10,14 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
-from moe_recipes.config import TrainConfig
 from moe_recipes.lm.checkpoint import KEY, describe
+from moe_recipes.lm.config import LMConfig
 from moe_recipes.lm.data import IGNORED, RandomWindows, consecutive_windows, load_bytes
 from moe_recipes.lm.model import Decoder
 
 
 class LanguageModel(pl.LightningModule):
-    def __init__(self, config: TrainConfig) -> None:
+    def __init__(self, config: LMConfig) -> None:
         super().__init__()
         self.config = config
         self.train_tokens, self.val_tokens = load_bytes(config.data.path, config.data.context)

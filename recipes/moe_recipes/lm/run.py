@@ -16,13 +16,13 @@ from tqdm import tqdm
 
 import moe_backends
 from moe_integrations.lightning import MoEStrategy
-from moe_recipes.config import TrainConfig
 from moe_recipes.lm import checkpoint
+from moe_recipes.lm.config import LMConfig
 from moe_recipes.lm.generate import generate
 from moe_recipes.lm.module import LanguageModel
 
 
-def run(config: TrainConfig) -> None:
+def run(config: LMConfig) -> None:
     quieten_lightning()
     folder = Path(config.output_dir)
     last = checkpoint.last_checkpoint(folder)
@@ -64,7 +64,7 @@ def run(config: TrainConfig) -> None:
     print(generate(last, seed=config.seed))
 
 
-def _trainer(config: TrainConfig, progress: pl.Callback) -> pl.Trainer:
+def _trainer(config: LMConfig, progress: pl.Callback) -> pl.Trainer:
     gpus = torch.cuda.device_count()
     devices = config.trainer.devices or gpus or 2
     if 0 < gpus < devices:
@@ -116,7 +116,7 @@ class _Progress(pl.Callback):
         self.bar.close()
 
 
-def _check_resume(config: TrainConfig) -> int:
+def _check_resume(config: LMConfig) -> int:
     """The step that the checkpoint has reached."""
     saved = checkpoint.read(Path(config.resume or ""))
     for name, value in saved[checkpoint.KEY]["model"].items():
