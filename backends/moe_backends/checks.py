@@ -122,3 +122,42 @@ def check_expert_mlp_backward(
 ) -> None:
     check_tensor("dy", dy, (plan.tokens, parameters.w_out.shape[1]), x)
     check_tensor("saved", saved, (plan.order.shape[0], parameters.w_in.shape[1]), x)
+
+
+def check_unpack_signs(bits: Tensor, n: int) -> None:
+    if n < 0:
+        raise ValueError(f"n is {n}; it must be at least 0")
+    check_tensor("bits", bits, ((n + 7) // 8,), bits, torch.uint8)
+
+
+def _check_written_in_place(name: str, tensor: Tensor) -> None:
+    check_tensor(name, tensor, (None,), tensor, torch.float32)
+    if not tensor.is_contiguous():
+        raise ValueError(f"{name} has stride {tensor.stride(0)}; it must be contiguous")
+
+
+def check_feedback(x: Tensor, error: Tensor, scale: Tensor | None = None) -> None:
+    _check_written_in_place("error", error)
+    check_tensor("x", x, tuple(error.shape), error)
+    check_tensor("scale", scale, (), error)
+
+
+def check_expand_signs(bits: Tensor, scales: Tensor, out: Tensor) -> None:
+    _check_written_in_place("out", out)
+    check_tensor("bits", bits, (None, None, None), out, torch.uint8)
+    check_tensor("scales", scales, tuple(bits.shape[:2]), out)
+    if not scales.numel() or 8 * bits.shape[1:].numel() < out.shape[0]:
+        raise ValueError(
+            f"bits has shape {list(bits.shape)}; it needs a row of {out.shape[0]} bits or more"
+        )
+
+
+def check_quantize_rows(x: Tensor) -> None:
+    check_tensor("x", x, (None, None), x)
+    if not x.is_floating_point() or x.shape[1] < 1:
+        raise ValueError(f"x is {x.dtype} {list(x.shape)}; it must be floats, in 1+ columns")
+
+
+def check_dequantize_rows(codes: Tensor, scales: Tensor) -> None:
+    check_tensor("codes", codes, (None, None), codes, torch.uint8)
+    check_tensor("scales", scales, (codes.shape[0],), codes, torch.float32)

@@ -132,8 +132,45 @@ class Backend:
 
     def unpack_signs(self, bits: Tensor, n: int) -> Tensor:
         """uint8 [⌈n / 8⌉] -> float32 [n] of ±1."""
-        checks.check_tensor("bits", bits, ((n + 7) // 8,), bits, torch.uint8)
+        checks.check_unpack_signs(bits, n)
         return reference.unpack_signs(bits, n)
+
+    def compress_signs(self, x: Tensor, error: Tensor) -> tuple[Tensor, Tensor]:
+        """float32 x, error [n] -> the packed signs of their sum, and its root mean square [].
+
+        That scale is 0 for no elements, and not finite if an element is not.
+        """
+        checks.check_feedback(x, error)
+        total = x + error
+        return self.pack_signs(total), reference.root_mean_square(total)
+
+    def feed_back(self, x: Tensor, error: Tensor, scale: Tensor) -> None:
+        """In place, error = x + error - scale · sign(x + error), unless `scale` is not finite."""
+        checks.check_feedback(x, error, scale)
+        reference.feed_back(x, error, scale)
+
+    def expand_signs(self, bits: Tensor, scales: Tensor, out: Tensor) -> None:
+        """uint8 bits [R, C, B], scales [R, C] -> float32 out [n] = Σ scale · sign, over R in order.
+
+        A row has C chunks of 8B elements, each with its own scale. Those from n on are left out.
+        """
+        checks.check_expand_signs(bits, scales, out)
+        signs = self.unpack_signs(bits.flatten(), 8 * bits.numel())
+        out.copy_(reference.scaled_sum(signs, scales)[: out.shape[0]])
+
+    def quantize_rows(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """x [N, D] -> uint8 [N, D], the bits of x / scale in float8_e4m3fn, and float32 scales [N].
+
+        A scale is the row's largest magnitude over 448, and at least float32's smallest normal.
+        It is not finite if an element is not, and the row's codes are then unspecified.
+        """
+        checks.check_quantize_rows(x)
+        return reference.quantize_rows(x)
+
+    def dequantize_rows(self, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+        """uint8 codes [N, D], scales [N] -> [N, D] of `dtype`: code · scale, taken in float32."""
+        checks.check_dequantize_rows(codes, scales)
+        return reference.dequantize_rows(codes, scales, dtype)
 
     @staticmethod
     def _trimmed(plan: Plan, rows: int) -> Plan:

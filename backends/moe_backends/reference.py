@@ -156,3 +156,28 @@ def pack_signs(x: Tensor) -> Tensor:
 def unpack_signs(bits: Tensor, n: int) -> Tensor:
     positive = (bits[:, None] >> _bit_shifts(bits.device)) & 1
     return positive.flatten()[:n].float() * 2 - 1
+
+
+def root_mean_square(x: Tensor) -> Tensor:
+    return (x.square().sum() / max(x.numel(), 1)).sqrt()
+
+
+def feed_back(x: Tensor, error: Tensor, scale: Tensor) -> None:
+    total = x + error
+    total -= torch.where(total >= 0, scale, -scale)
+    torch.where(scale.isfinite(), total, error, out=error)
+
+
+def scaled_sum(signs: Tensor, scales: Tensor) -> Tensor:
+    first, *rest = signs.view(*scales.shape, signs.numel() // scales.numel()) * scales[..., None]
+    return sum(rest, first).flatten()
+
+
+def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
+    x, largest = x.float(), torch.finfo(torch.float8_e4m3fn).max
+    scales = (x.abs().amax(1) / largest).clamp(min=torch.finfo(torch.float32).tiny)
+    return (x / scales[:, None]).to(torch.float8_e4m3fn).view(torch.uint8).contiguous(), scales
+
+
+def dequantize_rows(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    return (codes.view(torch.float8_e4m3fn).float() * scales[:, None]).to(dtype).contiguous()
