@@ -24,8 +24,7 @@ from moe_integrations.collectives.groups import (
     size_of,
     world_timeout,
 )
-from moe_integrations.layer.base import layers_in
-from moe_integrations.layer.moe import MoE
+from moe_integrations.layer.base import ShardableLayer, layers_in
 
 _in_background: list[Future[None]] = []  # At most one.
 _groups: "weakref.WeakKeyDictionary[Any, ProcessGroup]" = weakref.WeakKeyDictionary()
@@ -81,7 +80,7 @@ def finish_background_save() -> None:
 
 def _require_distinct_names(model: nn.Module, group: ProcessGroup | None) -> None:
     """Equal names are taken for copies, so different pipeline stages must not share one."""
-    layers = layers_in(model, MoE).items()
+    layers = layers_in(model, ShardableLayer).items()
     own = {name: layer.placement.ranks[0] for name, layer in layers if layer.placement is not None}
     stages: dict[str, int] = {}
     for theirs in from_every_rank(own, group):

@@ -81,6 +81,22 @@ class ExpertLayer(nn.Module):
         return function
 
 
+class ShardableLayer(ExpertLayer):
+    """A layer that is built whole, and that `shard_experts` spreads over ranks."""
+
+    idle = False  # Set in a filler step, in which every token counts as masked.
+
+    def slicing(self) -> tuple[int, dict[str, Cut]] | None:
+        """The hidden size, and how it cuts each tensor; None if the experts cannot be sliced."""
+        if isinstance(self.experts, RoutedExperts):
+            return self.experts.hidden_dim, self.experts.cuts(self.num_experts)
+        return None
+
+    def common_parameters(self) -> list[nn.Parameter]:
+        """Those that the experts compute with, but that stay whole, like dense weights."""
+        return []
+
+
 def parts_of(placement: Placement) -> list[Part]:
     """What each rank of an exchange holds."""
     owners, slices = placement.expert_parallel, placement.expert_slices

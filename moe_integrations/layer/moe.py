@@ -13,7 +13,7 @@ from moe_integrations.exchange.local import Transport
 from moe_integrations.experts.builtin import RoutedExperts, SharedExpert
 from moe_integrations.experts.mlp import Activation
 from moe_integrations.layer import checks
-from moe_integrations.layer.base import ExpertLayer
+from moe_integrations.layer.base import ShardableLayer
 from moe_integrations.layer.ledger import Ledger
 from moe_integrations.layer.shard_state import keep_own_part, mark_shard
 from moe_integrations.ops.library import autocast, exporting
@@ -26,7 +26,7 @@ from moe_integrations.routing.routers import Router
 MAX_EXPERTS = 2**24  # Ids travel beside the routing weights, as fp32.
 
 
-class MoE(ExpertLayer):
+class MoE(ShardableLayer):
     """y = Σ weight · expert(x) over each token's `top_k` experts, with no residual.
 
     Building it touches no process group; `shard_experts` spreads it over ranks afterwards.
@@ -102,7 +102,6 @@ class MoE(ExpertLayer):
         self.capacity_factor, self.eval_capacity_factor = capacity_factor, eval_capacity_factor
         self.balance_weight, self.z_weight = balance_weight, z_weight
         self.balance = Balance(balance_loss, balance_scope)
-        self.idle = False  # Set in a filler step, in which every token counts as masked.
 
         common: dict[str, Any] = {"backend": backend, "device": device, "dtype": dtype}
         if router is None:

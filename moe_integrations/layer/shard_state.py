@@ -15,17 +15,19 @@ def mark_shard(layer: ExpertLayer, state: dict[str, Any], prefix: str, _: object
         state[prefix + SHARD_KEY] = torch.tensor(layer.part, device="cpu")
 
 
-def keep_own_part(layer: ExpertLayer, state: dict[str, Any], prefix: str, *_: object) -> None:
+def keep_own_part(
+    layer: ExpertLayer, state: dict[str, Any], prefix: str, *_: object, within: str = "experts."
+) -> None:
     marker = state.pop(prefix + SHARD_KEY, None)
     if marker is not None:
         if (saved := Part(*map(int, marker))) != layer.part:
             raise ValueError(
-                f"{prefix}experts were saved as the shard {saved}, but this layer holds "
+                f"{(prefix + within)[:-1]} were saved as the shard {saved}, but this layer holds "
                 f"{layer.part}. Use full_state_dict or save_checkpoint to change rank or layout"
             )
         return
     for name, cut in layer.cuts.items():
-        if (key := f"{prefix}experts.{name}") not in state:
+        if (key := prefix + within + name) not in state:
             continue
         if state[key].shape != cut.shape:
             raise ValueError(

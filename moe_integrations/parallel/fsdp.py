@@ -9,6 +9,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from moe_integrations.collectives.groups import default_device_type
+from moe_integrations.layer.base import ShardableLayer, layers_in
 from moe_integrations.parallel.attributes import changed
 from moe_integrations.parallel.tensors import sharded_layers
 
@@ -20,6 +21,12 @@ def shard_over_replicas(
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard  # Slow to import.
     from torch.distributed.tensor import Shard
 
+    for name, shardable in layers_in(model, ShardableLayer).items():
+        if shardable.common_parameters():
+            raise ValueError(
+                f"The experts of {name} have adapters or parameters in common, which FSDP2 cannot "
+                "shard; use fsdp=False"
+            )
     # Routing weights come in with the tokens, and must stay in fp32.
     policy = options.get("mp_policy", MixedPrecisionPolicy())
     options = options | {"mp_policy": dataclasses.replace(policy, cast_forward_inputs=False)}

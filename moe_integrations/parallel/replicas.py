@@ -8,8 +8,7 @@ from torch.distributed import ProcessGroup
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parallel.distributed import _find_tensors
 
-from moe_integrations.layer.base import layers_in
-from moe_integrations.layer.moe import MoE
+from moe_integrations.layer.base import ShardableLayer, layers_in
 from moe_integrations.parallel.tensors import local_modules
 
 
@@ -45,7 +44,8 @@ class _Follower:
 
 def follow(dense: DistributedDataParallel, group: ProcessGroup) -> None:
     """Collective. From now on `group` averages the experts' gradients whenever `dense` syncs."""
-    modules = [m for layer in layers_in(dense, MoE).values() for m in local_modules(layer)]
+    layers = layers_in(dense, ShardableLayer).values()
+    modules = [m for layer in layers for m in local_modules(layer)]
     averaged = set(map(id, dense._module_parameters))
     trained = (p for p in nn.ModuleList(modules).parameters() if p.requires_grad)
     parameters = [p for p in trained if id(p) not in averaged]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import socket
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,13 +14,14 @@ from moe_integrations._checks import check_choice, check_int
 from moe_integrations.collectives.groups import failing_together, from_every_rank, require_same
 from moe_integrations.exchange.local import Transport
 from moe_integrations.exchange.sharded import ShardedExchange
-from moe_integrations.experts.builtin import RoutedExperts
 from moe_integrations.experts.cuts import Cut
-from moe_integrations.layer.base import layers_in
-from moe_integrations.layer.moe import MoE
+from moe_integrations.layer.base import ShardableLayer, layers_in
 from moe_integrations.parallel.layout import Layout, Needs, node_size
 from moe_integrations.parallel.start import copy_from_rank0
 from moe_integrations.parallel.wrappers import hide_experts_from_ddp, refuse_mixed_experts
+
+# Each gives the experts of another library, within a model, a `ShardableLayer`.
+ADOPTERS: list[Callable[[nn.Module], None]] = []
 
 
 def shard_experts(
@@ -51,8 +53,7 @@ def shard_experts(
         ranks_per_node: for `two_level`, by default found from the host names.
     """
     everyone = _all_ranks(mesh, tensor_parallel)
-    group, layers = everyone.group("all"), layers_in(model, MoE)
-    with failing_together(group):
+    with failing_together(everyone.group("all")):
         if expert_parallel != "auto":
             check_int("expert_parallel", expert_parallel)
         check_int("expert_slices", expert_slices)
@@ -60,6 +61,9 @@ def shard_experts(
         if ranks_per_node is not None:
             check_int("ranks_per_node", ranks_per_node)
             check_choice("two_level, when ranks_per_node is given,", two_level, [True])
+        for adopt in ADOPTERS:
+            adopt(model)
+        layers = layers_in(model, ShardableLayer)
         cuts = {name: layer.cuts or _cuts_of(layer) for name, layer in layers.items()}
 
     options = (
@@ -74,7 +78,7 @@ def shard_experts(
     facts |= {f"the MoE layer {name!r}": _summary(layers[name], cuts[name]) for name in layers}
     hosts = _compare(everyone, facts)
 
-    hidden_dims = [getattr(_built_in(layer), "hidden_dim", 1) for layer in layers.values()]
+    hidden_dims = [(layer.slicing() or (1, {}))[0] for layer in layers.values()]
     counts = [layer.num_experts for layer in layers.values()]
     needs = Needs(len(everyone.ranks), counts, hidden_dims, everyone.tensor_parallel)
     owners = needs.choose(expert_parallel, expert_slices, hosts)
@@ -120,11 +124,7 @@ def _all_ranks(mesh: DeviceMesh | None, tensor_parallel: str | None) -> Layout:
     return Layout(tuple(ranks), dist.get_rank(), tensor_parallel=same_tokens)
 
 
-def _built_in(layer: MoE) -> RoutedExperts | None:
-    return layer.experts if isinstance(layer.experts, RoutedExperts) else None
-
-
-def _cuts_of(layer: MoE) -> dict[str, Cut]:
+def _cuts_of(layer: ShardableLayer) -> dict[str, Cut]:
     cuts, total = {}, layer.num_experts
     for name, tensor in layer.expert_tensors().items():
         if isinstance(layer.experts, nn.ModuleList):
@@ -141,11 +141,11 @@ def _cuts_of(layer: MoE) -> dict[str, Cut]:
         owners = {(id(parameter), name.split(".")[0]) for name, parameter in every}
         if len(owners) > len({id(parameter) for _, parameter in every}):
             raise ValueError("experts share a parameter; to be sharded, each must have its own")
-    built_in = _built_in(layer)
-    return cuts if built_in is None else built_in.cuts(total)
+    slicing = layer.slicing()
+    return cuts if slicing is None else slicing[1]
 
 
-def _summary(layer: MoE, cuts: dict[str, Cut]) -> str:
+def _summary(layer: ShardableLayer, cuts: dict[str, Cut]) -> str:
     full = {f"experts.{name}": cut.shape for name, cut in cuts.items()}
     tensors = [
         f"{name} {list(full.get(name, tensor.shape))} {tensor.dtype}{' on meta' * tensor.is_meta}"
@@ -164,7 +164,7 @@ def _compare(everyone: Layout, facts: dict[str, Any]) -> list[str]:
     return [host for host, _ in gathered]
 
 
-def _keep_own_part(layer: MoE, layout: Layout, done: set[int]) -> None:
+def _keep_own_part(layer: ShardableLayer, layout: Layout, done: set[int]) -> None:
     """`done` holds the tensors that earlier layers, which may share them, have seen to."""
     cuts = {
         id(t): layer.cuts[name] for name, t in layer.expert_tensors().items() if name in layer.cuts

@@ -14,8 +14,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from moe_integrations.collectives.groups import device_of, rank_in, size_of
-from moe_integrations.layer.base import ExpertLayer, layers_in
-from moe_integrations.layer.moe import MoE
+from moe_integrations.layer.base import ExpertLayer, ShardableLayer, layers_in
 from moe_integrations.parallel.attributes import changed
 from moe_integrations.parallel.tensors import held_experts, sharded_layers
 
@@ -126,12 +125,13 @@ def lend(batch: list[Any] | None, group: ProcessGroup | None) -> Any:
 @contextlib.contextmanager
 def filler_step(model: nn.Module) -> Iterator[None]:
     """Inside, the MoE layers route no token, dense gradients are zero, and buffers do not last."""
-    held, layers = held_experts(model), layers_in(model, MoE).values()
+    layers = layers_in(model, ShardableLayer).values()
+    serving = {*held_experts(model), *(id(p) for lay in layers for p in lay.common_parameters())}
     of_layers = {id(b) for layer in layers_in(model, ExpertLayer).values() for b in layer.buffers()}
     buffers = {name: b.clone() for name, b in model.named_buffers() if id(b) not in of_layers}
     with contextlib.ExitStack() as stack:
         for parameter in model.parameters():
-            if parameter.requires_grad and id(parameter) not in held:
+            if parameter.requires_grad and id(parameter) not in serving:
                 # A weight of 0 is not enough: 0 · inf is NaN.
                 stack.enter_context(parameter.register_hook(torch.zeros_like))
         for layer in layers:

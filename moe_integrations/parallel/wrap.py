@@ -10,8 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from moe_integrations.collectives.dtensors import is_dtensor
 from moe_integrations.collectives.groups import device_of
-from moe_integrations.layer.base import layers_in
-from moe_integrations.layer.moe import MoE
+from moe_integrations.layer.base import ShardableLayer, layers_in
 from moe_integrations.parallel.layout import Layout
 from moe_integrations.parallel.shard import shard_experts
 from moe_integrations.parallel.start import copy_from_rank0, materialize
@@ -110,6 +109,6 @@ def _dense_tensors(model: nn.Module) -> list[Any]:
 def _blocks(model: nn.Module) -> list[nn.Module]:
     """The entries of module lists that hold an MoE layer, innermost first, then the model."""
     lists = layers_in(model, nn.ModuleList).values()
-    blocks = [block for modules in lists if layers_in(modules, MoE) for block in modules]
+    blocks = [block for modules in lists if layers_in(modules, ShardableLayer) for block in modules]
     callable_blocks = [b for b in blocks if not isinstance(b, nn.ModuleList | nn.ModuleDict)]
     return list(dict.fromkeys([*reversed(callable_blocks), model]))

@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from moe_integrations.collectives.dtensors import is_dtensor
 from moe_integrations.exchange.placement import Placement
-from moe_integrations.layer.base import ExpertLayer
+from moe_integrations.layer.base import ExpertLayer, ShardableLayer
 from moe_integrations.parallel.replicas import follower_of
 from moe_integrations.parallel.tensors import held_experts, local_modules
 
@@ -37,6 +37,8 @@ def refuse_mixed_experts(layer: ExpertLayer, _: object) -> None:
 
 def _check(layer: ExpertLayer) -> None:
     parameters = [p for module in local_modules(layer) for p in module.parameters()]
+    if isinstance(layer, ShardableLayer) and (common := set(layer.common_parameters())):
+        parameters = [p for p in parameters if p not in common]
     if layer.placement is None or not parameters:
         return
     needs_sync = layer.placement.replicas > 1 and any(p.requires_grad for p in parameters)
