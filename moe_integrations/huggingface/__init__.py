@@ -1,0 +1,18 @@
+"""transformers models on our kernels and layouts.
+
+Importing this registers `experts_implementation="moe_integrations"`, and the upcycled model types.
+"""
+
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+from moe_integrations.huggingface.adopt import adopt
+from moe_integrations.huggingface.layer import IMPLEMENTATION, experts_forward
+from moe_integrations.huggingface.load import from_pretrained
+from moe_integrations.huggingface.upcycling import register_model_types, upcycle
+from moe_integrations.parallel.shard import ADOPTERS
+
+__all__ = ["from_pretrained", "upcycle"]
+
+ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, experts_forward)
+ADOPTERS.append(adopt)
+register_model_types()

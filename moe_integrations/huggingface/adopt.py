@@ -1,0 +1,74 @@
+"""Prepares the transformers models within a model for `shard_experts`."""
+
+import warnings
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from moe_integrations.collectives.dtensors import is_dtensor
+from moe_integrations.huggingface import aux_loss, lora, methods
+from moe_integrations.huggingface.experts import is_experts
+from moe_integrations.huggingface.layer import IMPLEMENTATION, ExpertsLayer, layer_of
+from moe_integrations.huggingface.override import override
+from moe_integrations.layer.base import ShardableLayer, layers_in
+
+
+def adopt(model: nn.Module) -> None:
+    """Safe to repeat. It checks everything first, and changes no result until experts are cut."""
+    pretrained = layers_in(model, PreTrainedModel)
+    require_experts(pretrained)
+    layers: dict[nn.Module, ExpertsLayer] = {}
+    adapters = lora.adapters_in(model)
+    for name, experts in _our_experts(model).items():
+        layers[experts] = layer_of(experts) or _new_layer(name, experts)
+        for adapter in adapters:
+            if adapter.get_base_layer() is experts:
+                lora.check_adapter(adapter, layers[experts], name)
+
+    for experts, layer in layers.items():
+        experts.moe_layer = layer
+        layer.adapters = [adapter for adapter in adapters if adapter.get_base_layer() is experts]
+        for adapter in layer.adapters:
+            lora.follow_shard(adapter)
+    for part in pretrained.values():
+        if layers_in(part, ShardableLayer):
+            override(part, "save_pretrained", methods.save_pretrained)
+            if hasattr(part, "generate"):
+                override(part, "generate", methods.generate)
+            if aux_loss.has_balance_loss(part):
+                override(part, "forward", aux_loss.forward)
+
+
+def require_experts(pretrained: dict[str, PreTrainedModel]) -> None:
+    """transformers takes any `experts_implementation` for a model that never looks at it."""
+    inner = {m for part in pretrained.values() for m in part.modules() if m is not part}
+    for part in pretrained.values():
+        asks = part not in inner and part.config._experts_implementation == IMPLEMENTATION
+        if asks and not any(is_experts(m) or isinstance(m, ShardableLayer) for m in part.modules()):
+            raise ValueError(
+                f"{type(part).__name__} has no experts that use transformers' experts interface, "
+                f"so experts_implementation={IMPLEMENTATION!r} cannot run or shard it. "
+                "A dense model needs upcycle first"
+            )
+
+
+def _our_experts(model: nn.Module) -> dict[str, Any]:
+    every: dict[str, Any] = {n: m for n, m in layers_in(model, nn.Module).items() if is_experts(m)}
+    ours = {n: m for n, m in every.items() if m.config._experts_implementation == IMPLEMENTATION}
+    if others := [name for name in every if name not in ours]:
+        warnings.warn(
+            f"{others[0]} stays whole on every rank. To shard it, first call "
+            f"model.set_experts_implementation({IMPLEMENTATION!r}).",
+            stacklevel=4,
+        )
+    return ours
+
+
+def _new_layer(name: str, experts: Any) -> ExpertsLayer:
+    for key, parameter in experts.named_parameters():
+        if not parameter.is_floating_point() or parameter.element_size() == 1:
+            raise ValueError(f"{name}.{key} is {parameter.dtype}; load the model dequantized")
+        if is_dtensor(parameter):
+            raise ValueError(f"{name}.{key} is a DTensor already; shard the experts first")
+    return ExpertsLayer(experts)

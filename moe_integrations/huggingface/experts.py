@@ -1,0 +1,107 @@
+"""Computes an experts module of transformers from its own parameters, however it stores them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.activations import GELUActivation, SiLUActivation
+from transformers.integrations.moe import _default_apply_gate
+
+from moe_backends import MLPParameters, Plan
+from moe_integrations.collectives.mirrored import mirrored
+from moe_integrations.collectives.slices import Slices
+from moe_integrations.experts.cuts import Cut
+from moe_integrations.experts.mlp import for_slices
+from moe_integrations.ops.expert_mlp import expert_mlp
+from moe_integrations.ops.grouped import grouped_mm
+from moe_integrations.ops.library import exporting_to_onnx
+from moe_integrations.ops.tokens import combine, gather
+
+# By the class of `act_fn`: the kernels' names for it, alone and as a gate.
+_KNOWN: dict[type, tuple[str, str | None]] = {
+    SiLUActivation: ("silu", "swiglu"),
+    nn.SiLU: ("silu", "swiglu"),
+    GELUActivation: ("gelu", "geglu"),
+    nn.ReLU: ("relu", None),
+}
+
+
+def is_experts(module: nn.Module) -> bool:
+    """Whether `module` uses the experts interface. A wrapper that forwards attributes does not."""
+    return {"has_gate", "is_transposed", "is_concatenated"} <= vars(module).keys()
+
+
+def kernel_activation(act_fn: object, gated: bool) -> str | None:
+    return _KNOWN.get(type(act_fn), (None, None))[gated]
+
+
+def parameters_of(experts: Any) -> MLPParameters:
+    """Views of the parameters, as [E, out, in]."""
+    names = _names(experts)
+    w_in, w_out, *biases = (getattr(experts, name) for name in names)
+    if experts.is_transposed:
+        w_in, w_out = w_in.mT, w_out.mT
+    return MLPParameters(w_in, w_out, *biases)
+
+
+def slicing_of(experts: Any, count: int) -> tuple[int, dict[str, Cut]] | None:
+    """The hidden size and the cuts of `count` experts, unless a norm needs their whole output."""
+    if _has_norm(experts):
+        return None
+    rows, columns = (2, 1) if experts.is_transposed else (1, 2)
+    sliced = [(rows, _halves(experts)), (columns, 1), (1, _halves(experts)), (1, 1)]
+    return experts.down_proj.shape[columns], {
+        name: Cut((count, *getattr(experts, name).shape[1:]), *how)
+        for name, how in zip(_names(experts), sliced, strict=False)
+    }
+
+
+def compute(
+    experts: Any,
+    x: Tensor,
+    plan: Plan,
+    weights: Tensor,
+    slices: Slices | None = None,
+    common_scale: int = 1,
+) -> Tensor:
+    """x [T, D], weights [T, k] -> [T, D]. `common_scale` is for the gradient of a common norm."""
+    tensors = for_slices(parameters_of(experts), _halves(experts), slices)
+    parameters = MLPParameters(*(t if t is None else t.to(x.dtype) for t in tensors))  # type: ignore[arg-type]
+    if (activation := _fused_activation(experts)) is not None:
+        return expert_mlp(x, weights, plan, parameters, activation, "auto")
+
+    w_in, w_out, bias_in, bias_out = parameters
+    pre = grouped_mm(gather(x, plan, "auto"), w_in, plan.offsets, bias_in, "auto")
+    hidden = experts._apply_gate(pre) if experts.has_gate else experts.act_fn(pre)
+    rows = grouped_mm(hidden.to(x.dtype), w_out, plan.offsets, bias_out, "auto")
+    if _has_norm(experts):
+        row_numbers = torch.arange(rows.shape[0], device=rows.device)
+        ids = torch.bucketize(row_numbers, plan.offsets[1:-1], right=True)
+        normed = experts._apply_post_expert_norm(scale_gradient(rows, 1 / common_scale), ids)
+        rows = scale_gradient(normed, common_scale).to(x.dtype)
+    return combine(rows, plan, weights)
+
+
+def scale_gradient(tensor: Tensor, factor: float) -> Tensor:
+    return tensor if factor == 1 else mirrored(tensor, torch.clone, lambda grad: grad * factor)
+
+
+def _names(experts: Any) -> list[str]:
+    weights = ["gate_up_proj" if experts.has_gate else "up_proj", "down_proj"]
+    return weights + [f"{name}_bias" for name in weights if experts.has_bias]
+
+
+def _halves(experts: Any) -> int:
+    """Interleaved halves are cut as one: a slice holds whole pairs."""
+    return 2 if experts.has_gate and experts.is_concatenated else 1
+
+
+def _has_norm(experts: Any) -> bool:
+    return getattr(experts, "has_post_expert_norm", False)
+
+
+def _fused_activation(experts: Any) -> str | None:
+    own_gate = experts.has_gate and type(experts)._apply_gate is not _default_apply_gate
+    if own_gate or _has_norm(experts) or exporting_to_onnx():
+        return None
+    return kernel_activation(experts.act_fn, experts.has_gate)

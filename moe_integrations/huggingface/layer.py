@@ -1,0 +1,130 @@
+"""The function that transformers calls for its experts, and the layer behind it once sharded."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from moe_integrations.collectives.slices import Slices
+from moe_integrations.exchange.local import Transport
+from moe_integrations.exchange.sharded import ShardedExchange
+from moe_integrations.experts.cuts import Cut
+from moe_integrations.huggingface.experts import compute, parameters_of, slicing_of
+from moe_integrations.layer.base import ShardableLayer
+from moe_integrations.layer.shard_state import keep_own_part, mark_shard
+from moe_integrations.ops.library import autocast
+from moe_integrations.ops.tokens import sort
+
+IMPLEMENTATION = "moe_integrations"
+
+
+def experts_forward(
+    experts: nn.Module, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    """[T, D], ids and weights [T, k] -> [T, D]. A collective if the experts are sharded."""
+    x, layer = autocast(hidden_states), layer_of(experts)
+    count = experts.down_proj.shape[0] if layer is None else layer.num_experts  # type: ignore[index]
+    ids = top_k_index.long().where(top_k_index < count, -1)  # transformers' "no expert" is E.
+    if layer is None:
+        y = compute(experts, x, sort(ids, count, None, "auto"), top_k_weights)
+    else:
+        y = layer(x, ids, top_k_weights)
+    return y.to(hidden_states.dtype)
+
+
+def layer_of(experts: nn.Module) -> "ExpertsLayer | None":
+    return experts._modules.get("moe_layer")  # type: ignore[return-value]
+
+
+class ExpertsLayer(ShardableLayer):
+    """Reaches the experts of all ranks.
+
+    It is a child of the module whose experts it runs, and registers nothing, so that the model's
+    classes and parameter names stay as they are.
+    """
+
+    def __init__(self, experts: nn.Module) -> None:
+        count, _, model_dim = parameters_of(experts).w_in.shape
+        super().__init__(model_dim, count, False, "auto")
+        vars(self)["experts"] = experts
+        self.adapters: list[Any] = []  # PEFT's wrappers round `experts`.
+        self._slicing = slicing_of(experts, count)
+
+    def slicing(self) -> tuple[int, dict[str, Cut]] | None:
+        return self._slicing
+
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, nn.Parameter]]:
+        """Those of `experts`, as if it were a child."""
+        if recurse:
+            yield from self.experts.named_parameters(prefix, recurse, remove_duplicate)
+
+    def expert_tensors(self) -> dict[str, Tensor]:
+        return {name: t for name, t in super().expert_tensors().items() if t.ndim > 1}
+
+    def common_parameters(self) -> list[nn.Parameter]:
+        factors = [p for a in self.adapters for m in (a.lora_A, a.lora_B) for p in m.parameters()]
+        return self._common_norm() + factors
+
+    def _common_norm(self) -> list[nn.Parameter]:
+        return [parameter for parameter in self.parameters() if parameter.ndim == 1]
+
+    @property
+    def common_scale(self) -> int:
+        """Undoes the exchange's scaling for common parameters, since DDP takes their mean too."""
+        if self.placement is None:
+            return 1
+        if self.placement.tensor_parallel > 1:
+            raise ValueError(
+                "tensor_parallel is given, but the experts have adapters or parameters in common"
+            )
+        return self.placement.exchange_size
+
+    def connect(self, exchange: ShardedExchange, cuts: dict[str, Cut]) -> None:
+        super().connect(exchange, cuts)
+        self.show_full_shapes()
+        self.experts.register_forward_pre_hook(_require_our_implementation)
+        self.experts.register_state_dict_post_hook(_mark_shard)
+        self.experts.register_load_state_dict_pre_hook(_keep_own_part)
+
+    def show_full_shapes(self) -> None:
+        """PEFT sizes an adapter by this attribute, which it knows from DeepSpeed's shards."""
+        for name, cut in self.cuts.items():
+            self.experts.get_parameter(name).ds_shape = cut.shape  # type: ignore[attr-defined]
+
+    def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        ids = ids.new_full(ids.shape, -1) if self.idle else ids
+        return self._outside_graph_if_sharded(self._mix)(x, ids, weights)
+
+    def _mix(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        return self.exchange.start(x, ids, weights, self, None, Transport())()
+
+    def run_experts(
+        self, x: Tensor, ids: Tensor, weights: Tensor, rows: int | None, slices: Slices | None
+    ) -> Tensor:
+        plan = sort(ids, len(self.part.experts(self.num_experts)), rows, self.backend)
+        scale = self.common_scale if self._common_norm() else 1
+        with contextlib.ExitStack() as stack:
+            # A rank that only serves its experts has not come through PEFT's forward.
+            for adapter in () if parametrize.is_parametrized(self.experts) else self.adapters:
+                if not (adapter.disable_adapters or adapter.merged):
+                    stack.enter_context(adapter._activate_lora(adapter.active_adapters))
+            return compute(self.experts, x, plan, weights, slices, scale)
+
+
+def _require_our_implementation(experts: Any, _: object) -> None:
+    if (name := experts.config._experts_implementation) != IMPLEMENTATION:
+        raise ValueError(
+            f"experts_implementation is {name!r}; sharded experts need {IMPLEMENTATION!r}"
+        )
+
+
+def _mark_shard(experts: Any, *arguments: Any) -> None:
+    mark_shard(experts.moe_layer, *arguments)
+
+
+def _keep_own_part(experts: Any, *arguments: Any) -> None:
+    keep_own_part(experts.moe_layer, *arguments, within="")

@@ -1,0 +1,121 @@
+"""Loads a pretrained model so that no rank reads or holds the experts of another."""
+
+import contextlib
+import inspect
+import os
+from collections import defaultdict
+from typing import Any
+from unittest import mock
+
+import torch.distributed as dist
+from safetensors import safe_open
+from torch import nn
+from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import core_model_loading as loading
+
+from moe_integrations.collectives.groups import failing_together
+from moe_integrations.experts.cuts import Cut
+from moe_integrations.huggingface.adopt import require_experts
+from moe_integrations.huggingface.layer import IMPLEMENTATION, ExpertsLayer
+from moe_integrations.layer.base import layers_in
+from moe_integrations.layer.shard_state import SHARD_KEY
+from moe_integrations.parallel.shard import shard_experts
+from moe_integrations.parallel.tensors import held_experts
+
+_LAYOUT_OPTIONS = list(inspect.signature(shard_experts).parameters)[1:]
+
+
+def from_pretrained(
+    name_or_path: str | os.PathLike[str], model_class: Any = AutoModelForCausalLM, **options: Any
+) -> Any:
+    """Collective. `model_class.from_pretrained` and `shard_experts` in one step.
+
+    A rank reads only its own experts from the safetensors files. Without a process group it loads
+    the whole model. Give `parallelize` or `MoEStrategy` the same layout afterwards.
+
+    Args:
+        options: those of `shard_experts`, and those of `from_pretrained` in transformers.
+    """
+    layout = {name: options.pop(name) for name in _LAYOUT_OPTIONS if name in options}
+    options = {"experts_implementation": IMPLEMENTATION} | options
+    group = None
+    if sharding := dist.is_initialized() or bool(layout):
+        group = shard_experts(nn.Module(), **layout).group("all")
+
+    def load_weights(model: PreTrainedModel, *arguments: Any) -> Any:
+        """transformers has found the files and built the model, on the meta device."""
+        phase.close()
+        if not sharding:
+            require_experts({"": model})
+            return model._load_pretrained_model(model, *arguments)
+        shard_experts(model, **layout)
+        phase.enter_context(failing_together(group))
+        return _load_own(model, *arguments)
+
+    with contextlib.ExitStack() as phase:
+        phase.enter_context(failing_together(group))
+        # There is no public hook between building the model and reading its weights.
+        hook = staticmethod(load_weights)
+        phase.enter_context(mock.patch.object(PreTrainedModel, "_load_pretrained_model", hook))
+        return model_class.from_pretrained(name_or_path, **options)
+
+
+def _load_own(model: Any, _: object, files: list[str] | None, config: Any) -> Any:
+    """Lets transformers convert and load this rank's whole experts, then keeps their slices."""
+    if not files or not all(file.endswith(".safetensors") for file in files):
+        raise ValueError(
+            f"The weights are in {files}; they must be safetensors files. Load the model with "
+            "transformers, and call shard_experts"
+        )
+    held = held_experts(model)
+    cut = {n: held[id(p)] for n, p in model.named_parameters() if id(p) in held}
+    own = {name: how.part.experts(how.known_cut(name).shape[0]) for name, how in cut.items()}
+    for name, how in cut.items():
+        parameter = model.get_parameter(name)
+        parameter.data = parameter.new_empty(len(own[name]), *how.known_cut(name).shape[1:])
+
+    with contextlib.ExitStack() as stack:
+        opened = [stack.enter_context(safe_open(file, "pt")) for file in files]
+        stored = {key: file.get_slice(key) for file in opened for key in file.keys()}  # noqa: SIM118
+        for (name, _), keys in _sources(model, stored, config.weight_mapping or []).items():
+            if name in cut:
+                _keep(stored, keys, own[name], cut[name].known_cut(name).shape[0])
+        info, offloaded = model._load_pretrained_model(model, stored, files, config)
+
+    for name, how in cut.items():
+        if how.part.slices > 1:
+            parameter, whole = model.get_parameter(name), how.known_cut(name)
+            mine = Cut(tuple(parameter.shape), whole.sliced_dim, whole.halves)
+            parameter.data = mine.take(parameter, how.part._replace(owner=0, owners=1))
+    for layer in layers_in(model, ExpertsLayer).values():
+        layer.show_full_shapes()
+    info.missing_keys -= {key for key in info.missing_keys if key.endswith(SHARD_KEY)}
+    return info, offloaded
+
+
+def _sources(
+    model: Any, stored: dict[str, Any], transforms: list[Any]
+) -> dict[tuple[str, str | None], list[str]]:
+    """The stored keys, in order, by the parameter and the input of its conversion that they feed."""
+    renamings = [t for t in transforms if isinstance(t, loading.WeightRenaming)]
+    converters = [t for t in transforms if isinstance(t, loading.WeightConverter)]
+    state, prefix, sources = model.state_dict(), model.base_model_prefix, defaultdict(list)
+    for key in sorted(stored, key=loading.dot_natural_key):
+        name, pattern = loading.rename_source_key(key, renamings, converters, prefix, state)
+        sources[(key, None) if key in state and name not in state else (name, pattern)].append(key)
+    return sources
+
+
+def _keep(stored: dict[str, Any], keys: list[str], own: range, total: int) -> None:
+    """Leaves the `own` experts of `keys`: one stack of all, or a key for each."""
+    if len(keys) % total == 0:  # One list may fill several parameters, one after the other.
+        for index, key in enumerate(keys):
+            if index % total not in own:
+                del stored[key]
+    elif len(keys) == 1 and stored[keys[0]].get_shape()[0] == total:
+        stored[keys[0]] = stored[keys[0]][own.start : own.stop]
+    else:
+        raise ValueError(
+            f"The files hold {len(keys)} tensors like {keys[0]}, of shape "
+            f"{stored[keys[0]].get_shape()}; the model has {total} experts"
+        )

@@ -1,0 +1,65 @@
+"""PEFT's LoRA on sharded experts.
+
+The adapters stay whole on every rank, so they train, save and load as dense weights do. A rank
+applies the part that belongs to its own experts.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from moe_integrations.huggingface.experts import scale_gradient
+from moe_integrations.huggingface.layer import ExpertsLayer
+from moe_integrations.huggingface.override import override
+
+
+def adapters_in(model: nn.Module) -> list[Any]:
+    """PEFT's wrappers for `target_parameters`. PEFT need not be installed."""
+    return [module for module in model.modules() if "parameter_name" in vars(module)]
+
+
+def check_adapter(adapter: Any, layer: ExpertsLayer, name: str) -> None:
+    if adapter.num_experts != layer.num_experts:
+        raise ValueError(
+            f"The adapter of {name}.{adapter.parameter_name} is for {adapter.num_experts} experts; "
+            f"to be sharded, it must adapt the weight matrices of all {layer.num_experts}"
+        )
+
+
+def follow_shard(adapter: Any) -> None:
+    override(adapter, "get_delta_factors", _own_factors)
+    override(adapter, "get_delta_weight", _own_delta)
+    override(adapter, "unload_and_optionally_merge_module", _unload)
+
+
+def _own_factors(
+    adapter: Any, whole: Callable[[str], tuple[Tensor, Tensor, float]], name: str
+) -> tuple[Tensor, Tensor, float]:
+    """[E, rows, r] and [E, r, columns], cut as the weight [E, rows, columns] is."""
+    *factors, scaling = whole(name)
+    layer = adapter.get_base_layer().moe_layer
+    if (cut := layer.cuts.get(adapter.parameter_name)) is None:
+        return factors[0], factors[1], scaling
+    boxes = [box for box, _ in cut.boxes(layer.part)]
+    left = torch.cat([factors[0][e, rows] for e, rows, _ in boxes[: _count(cut, 1)]], 1)
+    right = torch.cat([factors[1][e, :, columns] for e, _, columns in boxes[: _count(cut, 2)]], 2)
+    scale = layer.common_scale
+    return scale_gradient(left, scale), scale_gradient(right, scale), scaling
+
+
+def _count(cut: Any, dim: int) -> int:
+    """How many different blocks a rank holds along `dim`."""
+    return cut.halves if cut.sliced_dim == dim else 1
+
+
+def _own_delta(adapter: Any, _: object, name: str) -> Tensor:
+    left, right, scaling = adapter.get_delta_factors(name)
+    return scaling * left @ right
+
+
+def _unload(adapter: Any, unload: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    experts = unload(*args, **kwargs)
+    experts.moe_layer.adapters = []
+    return experts

@@ -1,0 +1,128 @@
+"""Turns a dense model into a sparse one that computes the same."""
+
+import copy
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from transformers import PreTrainedModel
+
+from moe_integrations.collectives.dtensors import is_dtensor
+from moe_integrations.huggingface.experts import kernel_activation
+from moe_integrations.layer.base import layers_in
+from moe_integrations.layer.moe import MoE
+
+FORMAT = 1  # Of `config.upcycled`, and of the parameter names.
+_FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")
+_HEADS = ("", "ForCausalLM", "ForSequenceClassification", "ForTokenClassification")
+_upcycled_configs: dict[type, type] = {}  # By the dense model's config class.
+
+
+def upcycle(
+    model: PreTrainedModel,
+    num_experts: int,
+    top_k: int = 2,
+    *,
+    balance_weight: float = 0.01,
+    z_weight: float = 0.0,
+) -> PreTrainedModel:
+    """Replaces each MLP of a Llama, Mistral, Qwen2 or Qwen3 model with an `MoE`, in place.
+
+    Every expert is a copy of the MLP and a token's weights add up to 1, so the logits stay the
+    same. The model gets a type of its own, such as "upcycled_llama", under which the Auto classes
+    load it again. Returns `model`.
+    """
+    if not isinstance(model, PreTrainedModel):
+        raise TypeError(f"model is a {type(model).__name__}; it must be a transformers model")
+    dense = model.config
+    if type(dense) not in _upcycled_configs:
+        raise ValueError(
+            f"model is of type {dense.model_type!r}; upcycle takes a dense model of type "
+            f"{[kind.model_type for kind in _upcycled_configs]}"  # type: ignore[attr-defined]
+        )
+    options = {
+        "num_experts": num_experts,
+        "top_k": top_k,
+        "balance_weight": balance_weight,
+        "z_weight": z_weight,
+    }
+    _replace_mlps(model, options)
+    config = copy.deepcopy(dense)  # Another model may have been built from the same object.
+    config.__class__ = _upcycled_configs[type(dense)]
+    config.upcycled = {"format": FORMAT} | options
+    for module in model.modules():
+        if vars(module).get("config") is dense:
+            module.config = config  # type: ignore[assignment]
+    return model
+
+
+def _replace_mlps(model: Any, options: dict[str, Any]) -> None:
+    blocks = model.base_model.layers
+    layers = [_sparse(f"layers.{i}.mlp", block.mlp, options) for i, block in enumerate(blocks)]
+    for block, layer in zip(blocks, layers, strict=True):
+        block.mlp = layer
+
+
+@torch.no_grad()
+def _sparse(name: str, mlp: Any, options: dict[str, Any]) -> MoE:
+    gate, up, down = (_linear(name, mlp, part) for part in ("gate_proj", "up_proj", "down_proj"))
+    if (activation := kernel_activation(mlp.act_fn, gated=True)) is None:
+        raise ValueError(f"{name} has the activation {mlp.act_fn}; it must be SiLU or exact GELU")
+    layer = MoE(
+        *(down.out_features, down.in_features),
+        **options,
+        activation=activation,
+        bias=down.bias is not None,
+        normalize=True,
+        device="meta",
+        dtype=down.weight.dtype,
+    )
+    layer.router.to_empty(device=down.weight.device).reset_parameters()  # type: ignore[operator]
+    sources = {"w_in": [gate.weight, up.weight], "w_out": [down.weight]}
+    if down.bias is not None:
+        sources |= {"bias_in": [gate.bias, up.bias], "bias_out": [down.bias]}
+    for key, parts in sources.items():
+        copies = torch.stack([torch.cat(parts)] * layer.num_experts)
+        setattr(layer.experts, key, nn.Parameter(copies, parts[0].requires_grad))
+    return layer.train(mlp.training)
+
+
+def _linear(name: str, mlp: nn.Module, part: str) -> Any:
+    linear = getattr(mlp, part, None)
+    if type(linear) is not nn.Linear or is_dtensor(linear.weight):
+        raise ValueError(
+            f"{name}.{part} is not a plain nn.Linear; upcycle before adding adapters, quantizing "
+            "or sharding"
+        )
+    return linear
+
+
+class _Upcycled:
+    """Comes before a dense model's class, and builds the layers that the config describes."""
+
+    def __init__(self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+        options = dict(getattr(config, "upcycled", {}))
+        if (version := options.pop("format", None)) != FORMAT:
+            raise ValueError(f"The upcycled model has format {version}; this release reads {FORMAT}")
+        super().__init__(config, *args, **kwargs)  # type: ignore[call-arg]
+        if not layers_in(self, MoE):  # Some heads build their body through AutoModel.
+            _replace_mlps(self, options)
+
+
+def register_model_types() -> None:
+    """Under the dense type, transformers would load a saved folder with random MLPs."""
+
+    def subclass(name: str, *mixins: type, **members: object) -> Any:
+        bases = (*mixins, getattr(transformers, name))
+        new = type(f"Upcycled{name}", bases, members | {"__module__": __name__})
+        globals()[new.__name__] = new  # Where pickle looks for it.
+        return new
+
+    for family in _FAMILIES:
+        config = subclass(f"{family}Config", model_type=f"upcycled_{family.lower()}")
+        _upcycled_configs[config.__base__] = config
+        transformers.AutoConfig.register(config.model_type, config)
+        for head in _HEADS:
+            model = subclass(family + (head or "Model"), _Upcycled, config_class=config)
+            getattr(transformers, f"AutoModel{head}").register(config, model)

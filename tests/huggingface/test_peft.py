@@ -1,0 +1,71 @@
+import pytest
+import torch
+
+from moe_integrations import EvenBatches, parallelize, shard_experts
+from moe_integrations.huggingface import from_pretrained
+from tests.huggingface.models import assert_same, batch, continued, gradients, step, tiny
+
+from tests.ranks import run_ranks
+
+peft = pytest.importorskip("peft")
+
+
+def adapted(model):
+    torch.manual_seed(1)
+    config = peft.LoraConfig(
+        r=2,
+        target_modules=["q_proj"],
+        target_parameters=["experts.gate_up_proj", "experts.down_proj"],
+        init_lora_weights=False,
+    )
+    return peft.get_peft_model(model, config)
+
+
+def test_adapters_train_as_on_stock():
+    ours, stock = adapted(tiny("qwen3_moe")), adapted(tiny("qwen3_moe", "eager"))
+    for model in (ours, stock):
+        model(**batch()).loss.backward()
+    assert sum(".experts." in name for name in gradients(ours)) == 8
+    assert_same(gradients(ours), gradients(stock))
+
+
+def train_generate_merge(rank, kind, layout, adapt_first, folder):
+    model = adapted(tiny(kind) if adapt_first else from_pretrained(folder / "base", **layout))
+    ddp = parallelize(model, **layout)
+    for inputs, weight in EvenBatches([batch()] * (1 - rank), ddp):  # Rank 1 only has experts.
+        step(model, weight * ddp(**inputs).loss)
+    model.save_pretrained(folder / "adapter", is_main_process=rank == 0)
+    model.config.output_router_logits = False
+    text = continued(model.eval(), 0, 1 + 6 * rank)
+    model.merge_and_unload().save_pretrained(folder / "merged")
+    return text
+
+
+@pytest.mark.parametrize(
+    ("kind", "layout", "adapt_first"),
+    [("qwen3_moe", {}, False), ("olmoe", {"expert_slices": 2, "slice_mode": "model"}, True)],
+)
+def test_adapters_of_sharded_experts(kind, layout, adapt_first, tmp_path):
+    tiny(kind).save_pretrained(tmp_path / "base")
+    texts = run_ranks(2, train_generate_merge, kind, layout, adapt_first, tmp_path)
+
+    stock = adapted(tiny(kind, "eager"))
+    step(stock, stock(**batch()).loss)
+    loaded = peft.PeftModel.from_pretrained(tiny(kind, "eager"), tmp_path / "adapter")
+    assert_same(loaded.state_dict(), stock.state_dict())
+    stock.config.output_router_logits = False
+    assert texts == [continued(stock.eval(), 0, tokens) for tokens in (1, 7)]
+    merged = stock.merge_and_unload()
+    assert_same(type(merged).from_pretrained(tmp_path / "merged").state_dict(), merged.state_dict())
+
+
+def refuse(rank):
+    with pytest.raises(ValueError, match="adapters.*use fsdp=False"):
+        parallelize(adapted(tiny("olmoe")), fsdp=True)
+    config = peft.LoraConfig(target_modules=[], target_parameters=["experts.down_proj_bias"])
+    with pytest.raises(ValueError, match="down_proj_bias is for 1 experts"):
+        shard_experts(peft.get_peft_model(tiny("gpt_oss"), config))
+
+
+def test_adapters_that_cannot_be_sharded():
+    run_ranks(2, refuse)
