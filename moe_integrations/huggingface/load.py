@@ -96,7 +96,7 @@ def _load_own(model: Any, _: object, files: list[str] | None, config: Any) -> An
 def _sources(
     model: Any, stored: dict[str, Any], transforms: list[Any]
 ) -> dict[tuple[str, str | None], list[str]]:
-    """The stored keys, in order, by the parameter and the input of its conversion that they feed."""
+    """The stored keys, in order, by the parameter that they go to and the pattern they match."""
     renamings = [t for t in transforms if isinstance(t, loading.WeightRenaming)]
     converters = [t for t in transforms if isinstance(t, loading.WeightConverter)]
     state, prefix, sources = model.state_dict(), model.base_model_prefix, defaultdict(list)

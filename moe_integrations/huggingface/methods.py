@@ -38,6 +38,8 @@ def save_pretrained(model: Any, own: Callable[..., Any], *args: Any, **kwargs: A
         if placement.position == 0:
             # transformers knows tied weights by their memory, and would write on global rank 0.
             first: dict[int, Any] = {}
-            tied = {name: first.setdefault(id(t), full[name]) for name, t in model_state(model).items()}
+            tied = {
+                name: first.setdefault(id(t), full[name]) for name, t in model_state(model).items()
+            }
             with changed(model, should_save_on_this_rank=bool):
                 own(*args, **kwargs | {"state_dict": tied})

@@ -104,7 +104,9 @@ class _Upcycled:
     def __init__(self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
         options = dict(getattr(config, "upcycled", {}))
         if (version := options.pop("format", None)) != FORMAT:
-            raise ValueError(f"The upcycled model has format {version}; this release reads {FORMAT}")
+            raise ValueError(
+                f"The upcycled model has format {version}; this release reads {FORMAT}"
+            )
         super().__init__(config, *args, **kwargs)  # type: ignore[call-arg]
         if not layers_in(self, MoE):  # Some heads build their body through AutoModel.
             _replace_mlps(self, options)

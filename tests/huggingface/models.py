@@ -23,7 +23,8 @@ SPARSE = {
     "mixtral": ROUTED | {"num_local_experts": 4},
     "qwen2_moe": ROUTED
     | {"num_experts": 4, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8},
-    "qwen3_moe": ROUTED | {"num_experts": 4, "moe_intermediate_size": 8, "tie_word_embeddings": True},
+    "qwen3_moe": ROUTED
+    | {"num_experts": 4, "moe_intermediate_size": 8, "tie_word_embeddings": True},
     "olmoe": ROUTED | {"num_experts": 4},
     "deepseek_v3": {
         "n_routed_experts": 4,

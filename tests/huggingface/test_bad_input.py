@@ -35,7 +35,9 @@ def refuse(rank, folder):
     model = tiny("mixtral", num_local_experts=3)
     with pytest.raises(ValueError, match="does not divide"):
         parallelize(model, 2)
-    assert_same(model(**batch()).loss, tiny("mixtral", "eager", num_local_experts=3)(**batch()).loss)
+    assert_same(
+        model(**batch()).loss, tiny("mixtral", "eager", num_local_experts=3)(**batch()).loss
+    )
 
     with pytest.warns(UserWarning, match="stays whole on every rank"):
         shard_experts(tiny("mixtral", "eager"))

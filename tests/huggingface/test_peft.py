@@ -4,7 +4,6 @@ import torch
 from moe_integrations import EvenBatches, parallelize, shard_experts
 from moe_integrations.huggingface import from_pretrained
 from tests.huggingface.models import assert_same, batch, continued, gradients, step, tiny
-
 from tests.ranks import run_ranks
 
 peft = pytest.importorskip("peft")
