@@ -24,7 +24,7 @@ def has_balance_loss(model: nn.Module) -> bool:
 
 def forward(model: nn.Module, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """The model's forward. Without gradients the loss stays this rank's, as an `MoE`'s does."""
-    sharded = sharded_layers(model) if torch.is_grad_enabled() else []
+    sharded: list[Any] = sharded_layers(model) if torch.is_grad_enabled() else []
     if not sharded:
         return own(*args, **kwargs)
     layer, placement = sharded[0]

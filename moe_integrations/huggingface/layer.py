@@ -21,11 +21,11 @@ IMPLEMENTATION = "moe_integrations"
 
 
 def experts_forward(
-    experts: nn.Module, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
     """[T, D], ids and weights [T, k] -> [T, D]. A collective if the experts are sharded."""
     x, layer = autocast(hidden_states), layer_of(experts)
-    count = experts.down_proj.shape[0] if layer is None else layer.num_experts  # type: ignore[index]
+    count = experts.down_proj.shape[0] if layer is None else layer.num_experts
     ids = top_k_index.long().where(top_k_index < count, -1)  # transformers' "no expert" is E.
     if layer is None:
         y = compute(experts, x, sort(ids, count, None, "auto"), top_k_weights)
