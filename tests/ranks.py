@@ -19,6 +19,7 @@ _context.set_forkserver_preload(
     [
         "hypothesis",
         "moe_integrations.checkpoint",
+        "moe_integrations.huggingface",
         "moe_integrations.lightning",
         "pytest",
         "torch._dynamo",

@@ -66,6 +66,8 @@ def _our_experts(model: nn.Module) -> dict[str, Any]:
 
 
 def _new_layer(name: str, experts: Any) -> ExpertsLayer:
+    if not name:  # DDP cannot be told to leave its root's own parameters alone.
+        raise ValueError("model is an experts module; give the block or model that holds it")
     for key, parameter in experts.named_parameters():
         if not parameter.is_floating_point() or parameter.element_size() == 1:
             raise ValueError(f"{name}.{key} is {parameter.dtype}; load the model dequantized")

@@ -20,6 +20,7 @@ from moe_integrations.huggingface.layer import IMPLEMENTATION, ExpertsLayer
 from moe_integrations.layer.base import layers_in
 from moe_integrations.layer.shard_state import SHARD_KEY
 from moe_integrations.parallel.shard import shard_experts
+from moe_integrations.parallel.state import model_state
 from moe_integrations.parallel.tensors import held_experts
 
 _LAYOUT_OPTIONS = list(inspect.signature(shard_experts).parameters)[1:]
@@ -80,7 +81,8 @@ def _load_own(model: Any, _: object, files: list[str] | None, config: Any) -> An
         for (name, _), keys in _sources(model, stored, config.weight_mapping or []).items():
             if name in cut:
                 _keep(stored, keys, own[name], cut[name].known_cut(name).shape[0])
-        info, offloaded = model._load_pretrained_model(model, stored, files, config)
+        expected = list(model_state(model))
+        info, offloaded = model._load_pretrained_model(model, stored, files, config, expected)
 
     for name, how in cut.items():
         if how.part.slices > 1:

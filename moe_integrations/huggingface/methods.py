@@ -1,15 +1,20 @@
 """What `generate` and `save_pretrained` do once a model is sharded."""
 
+import contextlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
+
+import torch
+from torch import nn
 
 from moe_integrations.collectives.groups import failing_together
 from moe_integrations.layer.shard_state import SHARD_KEY
 from moe_integrations.parallel.attributes import changed
 from moe_integrations.parallel.serve import serve_experts
 from moe_integrations.parallel.state import full_state_dict, model_state
-from moe_integrations.parallel.tensors import sharded_layers
+from moe_integrations.parallel.tensors import held_experts, sharded_layers
 
 
 def generate(model: Any, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -23,23 +28,41 @@ def generate(model: Any, own: Callable[..., Any], *args: Any, **kwargs: Any) -> 
 
 def save_pretrained(model: Any, own: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
     """Collective, unless it is given a `state_dict`. Rank 0 writes the folder of one process."""
-    sharded = sharded_layers(model)
-    given = inspect.signature(own).bind(*args, **kwargs).arguments.get("state_dict")
+    sharded, call = sharded_layers(model), inspect.signature(own).bind(*args, **kwargs)
+    given = call.arguments.get("state_dict")
     if any(name.endswith(SHARD_KEY) for name in given or ()):
         raise ValueError(
             "state_dict holds only this rank's experts; give full_state_dict(model), or leave it "
             "out and call save_pretrained on every rank"
         )
     if given is not None or not sharded:
-        own(*args, **kwargs)
+        with _looking_whole(model):
+            own(*args, **kwargs)
         return
     placement, full = sharded[0][1], full_state_dict(model)
     with failing_together(placement.group("all")):
         if placement.position == 0:
-            # transformers knows tied weights by their memory, and would write on global rank 0.
-            first: dict[int, Any] = {}
-            tied = {
-                name: first.setdefault(id(t), full[name]) for name, t in model_state(model).items()
-            }
-            with changed(model, should_save_on_this_rank=bool):
-                own(*args, **kwargs | {"state_dict": tied})
+            call.arguments["state_dict"] = _tied_as_in(model, full)
+            # transformers writes on the world's rank 0, which a mesh need not hold.
+            with _looking_whole(model), changed(model, should_save_on_this_rank=bool):
+                own(*call.args, **call.kwargs)
+
+
+def _tied_as_in(model: nn.Module, full: dict[str, Any]) -> dict[str, Any]:
+    """transformers knows tied weights by their shared memory."""
+    first: dict[int, Any] = {}
+    return {name: first.setdefault(id(t), full[name]) for name, t in model_state(model).items()}
+
+
+@contextlib.contextmanager
+def _looking_whole(model: nn.Module) -> Iterator[None]:
+    """Gives the experts their full shapes, by which transformers decides what to transpose."""
+    held = held_experts(model)
+    with contextlib.ExitStack() as stack:
+        for module in model.modules():
+            for name, parameter in list(module.named_parameters(recurse=False)):
+                if id(parameter) in held:
+                    shape = held[id(parameter)].known_cut(name).shape
+                    whole = nn.Parameter(torch.empty(shape, dtype=parameter.dtype, device="meta"))
+                    stack.enter_context(mock.patch.dict(module._parameters, {name: whole}))
+        yield

@@ -26,7 +26,11 @@ def refuse(rank, folder):
     quantized = tiny("mixtral")
     quantized.model.layers[1].mlp.experts.to(torch.float8_e4m3fn)
     other_experts = tiny("jetmoe", num_local_experts=4, num_attention_heads=4, kv_channels=4)
-    for model, message in [(quantized, "load the model dequantized"), (other_experts, "has no")]:
+    for model, message in [
+        (quantized, "load the model dequantized"),
+        (other_experts, "JetMoeForCausalLM has no experts"),
+        (quantized.model.layers[0].mlp.experts, "give the block or model"),
+    ]:
         before = repr(model), set(vars(model))
         with pytest.raises(ValueError, match=message):
             parallelize(model)

@@ -1,0 +1,3 @@
+import pytest
+
+pytest.importorskip("transformers", "5.27")
