@@ -2,7 +2,18 @@
 
 from moe_backends.activations import ACTIVATIONS
 from moe_backends.interface import Backend
-from moe_backends.records import MLPParameters, Plan
+from moe_backends.records import GateGradients, GateRule, Gates, MLPParameters, Plan
 from moe_backends.registry import register, registered, select
 
-__all__ = ["ACTIVATIONS", "Backend", "MLPParameters", "Plan", "register", "registered", "select"]
+__all__ = [
+    "ACTIVATIONS",
+    "Backend",
+    "GateGradients",
+    "GateRule",
+    "Gates",
+    "MLPParameters",
+    "Plan",
+    "register",
+    "registered",
+    "select",
+]

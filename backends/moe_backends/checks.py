@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from moe_backends.activations import ACTIVATIONS
-from moe_backends.records import MLPParameters, Plan, sum_dtype
+from moe_backends.records import GateGradients, GateRule, MLPParameters, Plan, sum_dtype
 
 
 def check_tensor(
@@ -33,10 +33,12 @@ def check_range(name: str, values: Tensor, low: int, high: int) -> None:
     """Every value is in [low, high). Off the CPU it is an assertion, so as not to wait."""
     if values.numel() == 0:
         return
-    least, most = values.aminmax()
     if values.device.type != "cpu":
-        torch._assert_async((least >= low) & (most < high), f"{name} is out of range")
-    elif (worst := int(least)) < low or (worst := int(most)) >= high:
+        inside = (values.clamp(low, high - 1) == values).all()
+        torch._assert_async(inside, f"{name} is out of range")
+        return
+    least, most = values.aminmax()
+    if (worst := int(least)) < low or (worst := int(most)) >= high:
         raise ValueError(f"{name} holds {worst}; its values must be from {low} to {high - 1}")
 
 
@@ -44,6 +46,27 @@ def check_top_k(scores: Tensor, k: int) -> None:
     check_tensor("scores", scores, (None, None), scores)
     if not 0 <= k <= scores.shape[1]:
         raise ValueError(f"k is {k}; it must be from 0 to {scores.shape[1]}")
+
+
+def check_gate(logits: Tensor, mask: Tensor | None, bias: Tensor | None, rule: GateRule) -> None:
+    check_tensor("logits", logits, (None, None), logits)
+    if not 1 <= rule.k <= logits.shape[1]:
+        raise ValueError(f"k is {rule.k}; it must be from 1 to {logits.shape[1]}")
+    check_tensor("mask", mask, logits.shape[:1], logits, torch.bool)
+    check_tensor("bias", bias, logits.shape[1:], logits, sum_dtype(logits.dtype))
+
+
+def check_gate_backward(
+    grads: GateGradients, logits: Tensor, mask: Tensor | None, ids: Tensor, rule: GateRule
+) -> None:
+    """The values of `ids` are not checked: a kernel must not take them for addresses."""
+    check_gate(logits, mask, None, rule)
+    (tokens, experts), dtype = logits.shape, sum_dtype(logits.dtype)
+    check_tensor("ids", ids, (tokens, rule.k), logits, torch.int64)
+    check_tensor("grads.weights", grads.weights, (tokens, rule.k), logits, dtype)
+    check_tensor("grads.probs", grads.probs, (tokens, experts), logits, dtype)
+    check_tensor("grads.importance", grads.importance, (experts,), logits, dtype)
+    check_tensor("grads.z", grads.z, (), logits, dtype)
 
 
 def check_ids(ids: Tensor, groups: int) -> None:
@@ -57,6 +80,11 @@ def check_offsets(offsets: Tensor, groups: int | None, rows: int, like: Tensor) 
     check_tensor("offsets", offsets, (None if groups is None else groups + 1,), like, torch.int64)
     if offsets.shape[0] < 2:
         raise ValueError(f"offsets has {offsets.shape[0]} values; it must have 2 or more")
+    if offsets.device.type != "cpu":  # The same in half the launches.
+        ends = torch.cat([offsets[1:], offsets.new_full((1,), rows)])
+        sound = (offsets <= ends).all() & (offsets[0] == 0)
+        torch._assert_async(sound, "offsets must rise from 0 to at most the number of rows")
+        return
     check_range("offsets", offsets, 0, rows + 1)
     check_range("offsets[0]", offsets[:1], 0, 1)
     check_range("offsets.diff()", offsets.diff(), 0, rows + 1)
@@ -99,6 +127,11 @@ def check_glu(pre: Tensor, scales: Tensor | None, block: int) -> None:
     check_tensor("scales", scales, (pre.shape[0],), pre)
     if block < 1 or pre.shape[1] % (2 * block):
         raise ValueError(f"pre has width {pre.shape[1]}; it must be a multiple of 2 × {block}")
+
+
+def check_glu_backward(dy: Tensor, pre: Tensor, scales: Tensor | None, block: int) -> None:
+    check_glu(pre, scales, block)
+    check_tensor("dy", dy, (pre.shape[0], pre.shape[1] // 2), pre)
 
 
 def check_expert_mlp(

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from moe_backends import checks, reference
-from moe_backends.records import MLPParameters, Plan
+from moe_backends import checks, gating, reference
+from moe_backends.records import GateGradients, GateRule, Gates, MLPParameters, Plan
 
 
 class Backend:
@@ -32,6 +32,32 @@ class Backend:
         """A few words on what runs."""
         return "plain torch"
 
+    def linear(self, x: Tensor, w: Tensor) -> Tensor:
+        """x [T, D], w [E, D] -> x wᵀ [T, E]: the router's product."""
+        return self.grouped_mm(x, w[None], _one_group(x))
+
+    def linear_weight_grad(self, x: Tensor, dy: Tensor) -> Tensor:
+        """x [T, D], dy [T, E] -> dyᵀ x [E, D]."""
+        return self.grouped_weight_grad(x, dy, _one_group(x))[0]
+
+    def gate(
+        self, logits: Tensor, mask: Tensor | None, bias: Tensor | None, rule: GateRule
+    ) -> Gates:
+        """logits [T, E] -> scores, each token's k best, their weights, and the statistics.
+
+        `bias [E]` is added to the scores for the choice only. The bool `mask [T]` says which tokens
+        count in the sums, and changes nothing else.
+        """
+        checks.check_gate(logits, mask, bias, rule)
+        return gating.gate(logits, mask, bias, rule, self.top_k)
+
+    def gate_backward(
+        self, grads: GateGradients, logits: Tensor, mask: Tensor | None, ids: Tensor, rule: GateRule
+    ) -> Tensor:
+        """The gradient of `logits`, contiguous. It recomputes the scores."""
+        checks.check_gate_backward(grads, logits, mask, ids, rule)
+        return gating.gate_backward(grads, logits, mask, ids, rule)
+
     def top_k(self, scores: Tensor, k: int) -> Tensor:
         """scores [T, E] -> int64 [T, k]: best first, ties to the lower index, NaN above all."""
         checks.check_top_k(scores, k)
@@ -41,6 +67,14 @@ class Backend:
         """Sorts int64 ids [T, k] in [-1, groups) into `rows` rows, a bound on the live ids."""
         checks.check_ids(ids, groups)
         return self._trimmed(reference.sort(ids, groups), rows)
+
+    def seats(self, ids: Tensor, groups: int) -> Tensor:
+        """ids [T, k] -> [T, k]: each assignment's place in its group's queue, from 0.
+
+        All first choices come before any second. The seat of an id of -1 means nothing.
+        """
+        checks.check_ids(ids, groups)
+        return reference.seats(ids, self.sort(ids.T.reshape(-1, 1), groups, ids.numel()))
 
     def gather(self, x: Tensor, plan: Plan) -> Tensor:
         """x [T, D] -> [N, D]: each row's token, and zeros in the spare rows."""
@@ -123,7 +157,7 @@ class Backend:
         clamp: Sequence[float] | None,
     ) -> tuple[Tensor, Tensor]:
         """The gradients of `pre` and of `scales`, which has no elements if there are none."""
-        checks.check_glu(pre, scales, block)
+        checks.check_glu_backward(dy, pre, scales, block)
         return reference.glu_backward(dy, pre, scales, block, clamp)
 
     def pack_signs(self, x: Tensor) -> Tensor:
@@ -181,3 +215,7 @@ class Backend:
             return plan
         checks.check_range("the count of live ids", plan.offsets[-1:], 0, rows + 1)
         return plan._replace(order=plan.order[:rows].clone())
+
+
+def _one_group(x: Tensor) -> Tensor:
+    return torch.arange(2, device=x.device) * x.shape[0]

@@ -43,9 +43,47 @@ class MLPParameters(NamedTuple):
     bias_out: Tensor | None = None  # [E, D_out]
 
 
+class GateRule(NamedTuple):
+    """How logits become a choice of experts and its weights."""
+
+    k: int
+    sigmoid: bool = False  # Otherwise the scores are a softmax.
+    normalize: bool = False  # Divide a token's k weights by their sum, or by 1e-20 if that is more.
+    scale: float = 1.0  # Multiplies the weights last.
+
+
+class Gates(NamedTuple):
+    """Each token's choice, then sums over the real tokens. The floats are in at least fp32."""
+
+    weights: Tensor  # [T, k]
+    ids: Tensor  # int64 [T, k], as `top_k` ranks the scores
+    probs: Tensor  # [T, E]: the scores over their sum
+    counts: Tensor  # int64 [E]: the assignments
+    importance: Tensor  # [E]: the probabilities
+    entropy: Tensor  # []: the entropy of the probabilities
+    z: Tensor  # []: logsumexp(logits)²
+
+
+class GateGradients(NamedTuple):
+    """The gradients of the differentiable fields of `Gates`. None is zero."""
+
+    weights: Tensor | None = None
+    probs: Tensor | None = None
+    importance: Tensor | None = None
+    z: Tensor | None = None
+
+
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype of sums and routing weights: at least fp32."""
     return torch.promote_types(dtype, torch.float32)
+
+
+def widest_dtype(device: torch.device) -> torch.dtype:
+    """fp64, or fp32 on a device that lacks it, such as Intel's Arc A-series."""
+    lacking = device.type == "mps" or (
+        device.type == "xpu" and not torch.xpu.get_device_properties(device).has_fp64
+    )
+    return torch.float32 if lacking else torch.float64
 
 
 def dense(w: Tensor) -> Tensor:

@@ -26,6 +26,12 @@ def sort(ids: Tensor, groups: int) -> Plan:
     return Plan(order, offsets, *ids.shape)
 
 
+def seats(ids: Tensor, by_choice: Plan) -> Tensor:
+    """`by_choice` sorts the transposed ids."""
+    rows = by_choice.row_of_assignment().view(ids.shape[1], ids.shape[0]).T
+    return (rows - by_choice.offsets[ids.clamp(min=0)]).contiguous()
+
+
 def gather(x: Tensor, plan: Plan) -> Tensor:
     return x.index_select(0, plan.token_of_row()).masked_fill_(~plan.is_live()[:, None], 0)
 

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moe_backends.records import widest_dtype
 from moe_integrations.ops.passes import in_backward, in_reentrant_first_pass
 
 _ledgers: "weakref.WeakValueDictionary[int, Ledger]" = weakref.WeakValueDictionary()
@@ -95,10 +96,10 @@ class Ledger:
         return sums
 
     def gradient_on(self, device: torch.device) -> Tensor:
-        """What backward gives the auxiliary loss of each call: an fp64 scalar."""
+        """What backward gives the auxiliary loss of each call: a scalar."""
         if self.gradient is not None:
             self.ties_passed += 1
-            return self.gradient.to(device, torch.float64, copy=True)
+            return self.gradient.to(device, widest_dtype(device), copy=True)
         if not self._warned:
             for ledger in list(_ledgers.values()):  # One warning for the model, not one a layer.
                 ledger._warned |= ledger is self or ledger._value is not None
@@ -107,7 +108,7 @@ class Ledger:
                 "add_aux_loss(model, loss).backward(), or set balance_weight and z_weight to 0.",
                 stacklevel=2,
             )
-        return torch.zeros((), dtype=torch.float64, device=device)
+        return torch.zeros((), dtype=widest_dtype(device), device=device)
 
     def earlier(self, sums: Tensor, router: int) -> Tensor:
         """The sums of this step's earlier micro-batches, shaped like `sums`."""

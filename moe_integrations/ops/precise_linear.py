@@ -21,19 +21,15 @@ def _dtype(a: Tensor, b: Tensor) -> torch.dtype:
     return sum_dtype(torch.promote_types(a.dtype, b.dtype))
 
 
-def _one_group(x: Tensor) -> Tensor:
-    return torch.arange(2, device=x.device) * x.shape[0]
-
-
 @operator
 def _precise_linear(x: Tensor, weight: Tensor, backend: str) -> Tensor:
     x, weight = x.to(_dtype(x, weight)), weight.to(_dtype(x, weight))
-    return select(x.device, backend).grouped_mm(x, weight[None], _one_group(x))
+    return select(x.device, backend).linear(x, weight)
 
 
 @operator
 def _precise_weight_grad(x: Tensor, dy: Tensor, backend: str) -> Tensor:
-    return select(x.device, backend).grouped_weight_grad(x.to(dy.dtype), dy, _one_group(x))[0]
+    return select(x.device, backend).linear_weight_grad(x.to(dy.dtype), dy)
 
 
 _precise_linear.register_fake(

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from moe_backends import Plan, select
+from moe_backends import Plan, reference, select
 from moe_backends.checks import check_range
+from moe_backends.gating import normalized
 from moe_backends.records import sum_dtype
 from moe_integrations._checks import check_int
 from moe_integrations.ops import standard
@@ -45,11 +46,6 @@ def combine(
     return _combine(rows, weights, *plan, backend)
 
 
-def normalized(weights: Tensor) -> Tensor:
-    """Weights [..., k] that sum to 1, or stay 0."""
-    return weights / weights.sum(-1, keepdim=True).clamp(min=1e-20)
-
-
 def top_k(scores: Tensor, k: int, backend: str) -> Tensor:
     return standard.top_k(scores, k) if exporting_to_onnx() else _top_k(scores.detach(), k, backend)
 
@@ -61,6 +57,12 @@ def sort(ids: Tensor, groups: int, rows: int | None, backend: str) -> Plan:
         return standard.sort(ids, groups, rows)
     order, offsets = _sort(ids, groups, rows, backend)
     return Plan(order, offsets, ids.shape[0], ids.shape[1])
+
+
+def seats(ids: Tensor, groups: int, backend: str) -> Tensor:
+    if exporting_to_onnx():
+        return reference.seats(ids, standard.sort(ids.T.reshape(-1, 1), groups, ids.numel()))
+    return _seats(ids, groups, backend)
 
 
 def gather(x: Tensor, plan: Plan, backend: str) -> Tensor:
@@ -104,6 +106,11 @@ def _sort(ids: Tensor, groups: int, rows: int, backend: str) -> tuple[Tensor, Te
 
 
 @operator
+def _seats(ids: Tensor, groups: int, backend: str) -> Tensor:
+    return select(ids.device, backend).seats(ids, groups)
+
+
+@operator
 def _checked_ids(ids: Tensor, experts: int) -> Tensor:
     check_range("routing.ids", ids, -1, experts)
     return ids.clone()
@@ -137,6 +144,7 @@ def _combine(
 
 _top_k.register_fake(lambda scores, k, _: scores.new_empty(scores.shape[0], k, dtype=torch.int64))
 _sort.register_fake(lambda ids, groups, rows, _: (ids.new_empty(rows), ids.new_empty(groups + 1)))
+_seats.register_fake(lambda ids, *_: ids.new_empty(ids.shape))
 _checked_ids.register_fake(lambda ids, _: torch.empty_like(ids))
 _offsets_of.register_fake(lambda counts, _: counts.new_empty(len(counts) + 1, dtype=torch.int64))
 _gather.register_fake(lambda x, order, *_: x.new_empty(order.shape[0], x.shape[1]))

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from moe_backends.records import sum_dtype
+from moe_backends.gating import entropies
+from moe_backends.records import sum_dtype, widest_dtype
 from moe_integrations._checks import check_choice
 from moe_integrations.ops.tokens import count
 from moe_integrations.routing.record import Routing
@@ -18,7 +19,7 @@ _SCALARS = 6
 
 
 class Sums(NamedTuple):
-    """The statistics, which travel as one fp64 vector so that counts stay exact."""
+    """The statistics, which travel as one vector: in fp64 if there is that, for exact counts."""
 
     tokens: Tensor
     drops: Tensor
@@ -31,7 +32,8 @@ class Sums(NamedTuple):
     importance: Tensor  # [E] and for its probability.
 
     def packed(self) -> Tensor:
-        return torch.cat([field.double().flatten() for field in self])
+        dtype = widest_dtype(self.tokens.device)
+        return torch.cat([field.to(dtype).flatten() for field in self])
 
     @staticmethod
     def unpack(vector: Tensor) -> "Sums":
@@ -60,6 +62,12 @@ class Balance:
 
         `masked` is False if the mask is all True, which saves passes over the probabilities.
         """
+        gates = routing.gates
+        if gates is not None and self.loss == "switch" and self.scope in ("global", "step"):
+            zero, drops = gates.counts.new_zeros(()), gates.counts.sum() - (kept >= 0).sum()
+            scalars = (mask.sum(), drops, gates.entropy, gates.z if with_z else zero, zero, zero)
+            return Sums(*scalars, gates.counts, gates.counts, gates.importance)
+
         shape = (mask.shape[:-1].numel(), mask.shape[-1]) if mask.ndim else (1, 1)
         real = mask.reshape(shape if self.scope == "sequence" else (1, mask.numel()))
 
@@ -83,7 +91,7 @@ class Balance:
             load = counted(routing.ids[:, :1]) if self.loss == "gshard" else counts
             importance = by_scope(routing.probs)
         if routing.probs is not None:
-            entropy = by_scope(_entropy(routing.probs.detach())).sum()
+            entropy = by_scope(entropies(routing.probs.detach())).sum()
         if with_z and routing.logits is not None:
             z = by_scope(routing.logits.logsumexp(1, keepdim=True).square()).sum()
         if self.scope in ("rank", "sequence"):
@@ -109,11 +117,6 @@ class Balance:
             return (_squared_variation(load) + _squared_variation(importance)) / 2
         overlap = (load.to(importance.dtype) * importance).sum(-1)
         return load.shape[-1] * overlap / (load.sum(-1) * tokens).clamp(min=1)
-
-
-def _entropy(probs: Tensor) -> Tensor:
-    logs = probs.clamp(min=torch.finfo(probs.dtype).tiny).log_()
-    return -logs.mul_(probs).sum(1, keepdim=True)
 
 
 def _squared_variation(values: Tensor) -> Tensor:

@@ -23,6 +23,4 @@ def seats(ids: Tensor, experts: int, priority: Tensor | None, backend: str) -> T
         queue = ops.top_k(priority[None], ids.shape[0], backend)[0]
         queued = seats(ids[queue], experts, None, backend)
         return torch.zeros_like(queued).index_put((queue,), queued)
-    plan = ops.sort(ids.T.reshape(-1, 1), experts, None, backend)
-    rows = plan.row_of_assignment().view(ids.shape[1], ids.shape[0]).T
-    return rows - plan.offsets[ids.clamp(min=0)]
+    return ops.seats(ids, experts, backend)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from moe_backends import Gates
 from moe_integrations.ops.tokens import checked_ids
 
 
@@ -17,10 +18,11 @@ class Routing(NamedTuple):
     logits: Tensor | None = None  # [..., E], before any noise. The z-loss needs them.
     load: Tensor | None = None  # [..., E]: the chance of being chosen under fresh noise.
     max_assignments: int | None = None  # A bound on the live ids, if most are -1. It saves memory.
+    gates: Gates | None = None  # `Router`'s own: the statistics that it took while choosing.
 
     def with_ids(self, ids: Tensor) -> "Routing":
-        """torch 2.8 cannot compile `_replace`."""
-        return Routing(ids, self.weights, self.probs, self.logits, self.load, self.max_assignments)
+        """For masking and dropping, which `gates` allow for. torch 2.8 cannot compile _replace."""
+        return Routing(ids, *self[1:])
 
     def top_scores(self) -> Tensor:
         """[...]: each token's largest probability or, without those, its largest weight."""
@@ -28,9 +30,16 @@ class Routing(NamedTuple):
 
 
 def flattened(routing: Routing, x: Tensor, experts: int, trusted: bool) -> Routing:
-    """Checks a routing of x [..., D], and gives it one row for each token."""
+    """Checks a routing of x [..., D], and gives it one row for each token.
+
+    `trusted` says that a built-in router has just made it, from this call's tokens and mask.
+    """
     if not isinstance(routing, Routing):
         raise TypeError(f"the routing is a {type(routing).__name__}; it must be a Routing")
+    gates = routing.gates if trusted else None
+    # A hook may have put other tensors in, and then the router's statistics are not theirs.
+    if gates is not None and gates.ids is routing.ids and gates.probs is routing.probs:
+        return routing
     if not isinstance(routing.ids, Tensor) or not isinstance(routing.weights, Tensor):
         raise TypeError(
             "routing.ids and routing.weights must be tensors; to replay ids, give them alone"

@@ -8,9 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from moe_backends import GateRule
+from moe_backends.gating import normalized
 from moe_integrations._checks import check_backend, check_choice, check_int, check_number
+from moe_integrations.ops.gate import gate
+from moe_integrations.ops.library import exporting_to_onnx
 from moe_integrations.ops.precise_linear import precise_linear
-from moe_integrations.ops.tokens import checked_ids, normalized
+from moe_integrations.ops.tokens import checked_ids
 from moe_integrations.routing.choice import TopK
 from moe_integrations.routing.record import Routing
 
@@ -86,18 +90,25 @@ class Router(nn.Module):
         """
         check_int("top_k", top_k, 1, self.reach)
         logits = self.logits(x.reshape(-1, x.shape[-1]))
+        real = None if mask is None else mask.flatten()
+        normalize = top_k > 1 if self.normalize is None else self.normalize
+        if ids is None and type(self.choice) is TopK and not self.noise and not exporting_to_onnx():
+            rule = GateRule(top_k, self.scores == "sigmoid", normalize, self.scale)
+            gates = gate(logits, real, self.selection_bias, rule, self.backend)
+            return Routing(gates.ids, gates.weights, gates.probs, logits, None, None, gates)
+
         noisy = with_noise(logits, self.noise if self.training else 0)
         scores = noisy.softmax(1) if self.scores == "softmax" else noisy.sigmoid()
         bound = None
         if ids is None:
             biased = scores if self.selection_bias is None else scores + self.selection_bias
-            ids = self.choice(biased, None if mask is None else mask.flatten(), top_k, self.backend)
+            ids = self.choice(biased, real, top_k, self.backend)
             bound = self.choice.max_assignments(scores.shape[0], self.num_experts, top_k)
         else:
             ids = self._replayed(ids, x)
 
         weights = scores.gather(1, ids.clamp(min=0)).where(ids >= 0, 0)
-        if top_k > 1 if self.normalize is None else self.normalize:
+        if normalize:
             weights = normalized(weights)
         probs = scores if self.scores == "softmax" else normalized(scores)
         load = chance_of_choice(logits, noisy, top_k, self.noise) if self.noise else None

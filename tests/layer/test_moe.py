@@ -206,7 +206,7 @@ def test_importing_loads_no_framework():
 def test_a_second_derivative_raises():
     layer, x = MoE(DIM, 5, 4, balance_weight=0), torch.randn(3, DIM, requires_grad=True)
     (grad,) = torch.autograd.grad(layer(x).sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="expert_mlp_backward"):
+    with pytest.raises(RuntimeError, match="moe_integrations.*_backward.*no autograd formula"):
         grad.square().sum().backward()
 
 

@@ -110,8 +110,8 @@ def test_opcheck(dtype):
     """On the very arguments that real calls pass."""
     x = torch.randn(5, 4, dtype=dtype, requires_grad=True)
     with Operators() as operators:
-        layer = MoE(4, 3, 3, bias=True, dtype=dtype)
-        ids = torch.tensor([[0, 1]] * 5)
+        layer = MoE(4, 3, 3, bias=True, capacity_factor=2, dtype=dtype)
+        ids, _ = ops.route(x[:, :3], 2)
         rows, counts, plan = ops.dispatch(layer(x) + layer(x, routing=ids), ids, 3)
         pre = ops.GroupedLinear(3, 4, 8, dtype=dtype)(rows, counts)
         hidden = (
@@ -124,6 +124,7 @@ def test_opcheck(dtype):
     differentiable = {"expert_mlp", "precise_linear", "gather", "combine", "grouped_mm", "glu"}
     others = {"top_k", "sort", "checked_ids", "offsets_of", "precise_weight_grad"}
     others |= {"expert_mlp_backward", "grouped_weight_grad", "glu_backward"}
+    differentiable, others = differentiable | {"gate"}, others | {"gate_backward", "seats"}
     for name in differentiable | others:
         calls = operators.arguments_of(name)
         assert calls, name
