@@ -37,4 +37,5 @@ $(VENV)/installed: pyproject.toml setup.py constraints.txt $(KERNELS)
 
 $(VENV)/installed-for-tests: $(VENV)/installed
 	$(PIP) --editable '.[test,lint]'
+	-$(BIN)/moe setup fairseq
 	touch $@

@@ -55,8 +55,8 @@ def clip_grad_norm_(
     norms, device = [], parameters[0].device
     for groups, grads in grads_by_groups.items():
         norm = nn.utils.get_total_norm(grads, norm_type).to(device, torch.float64)
-        norms.append(_over(groups, norm, norm_type))
-    total = _over([stages] if stages else [], torch.stack(norms).norm(norm_type), norm_type)
+        norms.append(norm_over(groups, norm, norm_type))
+    total = norm_over([stages] if stages else [], torch.stack(norms).norm(norm_type), norm_type)
     total = total.to(
         sum_dtype(functools.reduce(torch.promote_types, (p.dtype for p in parameters)))
     )
@@ -79,7 +79,7 @@ def _sharding_groups(parameter: Any) -> tuple[ProcessGroup, ...]:
     return tuple(parameter.device_mesh.get_group(d) for d, p in placements if not p.is_replicate())
 
 
-def _over(groups: Iterable[ProcessGroup], norm: Tensor, norm_type: float) -> Tensor:
+def norm_over(groups: Iterable[ProcessGroup], norm: Tensor, norm_type: float) -> Tensor:
     """The norm of the ranks' norms. Gathering them keeps a NaN, which a maximum might lose."""
     for group in groups:
         ones = [1] * group.size()

@@ -20,10 +20,15 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
 
     Rank 0 is the first of the layout's mesh. The tensors are gathered one at a time.
     """
+    return gathered_like(model, model_state(model))
+
+
+def gathered_like(model: nn.Module, values: dict[str, Any]) -> dict[str, Any]:
+    """Collective. `full_state_dict` for other values of the model's tensors, such as an average."""
     own, held, root, state = model_state(model), held_experts(model), _is_root(model), {}
-    for name, value in own.items():
-        if isinstance(value, Tensor):
-            value = _gathered(name, whole(value), held.get(id(value)), root)
+    for name, like in own.items():
+        if isinstance(value := values[name], Tensor):
+            value = _gathered(name, whole(value), held.get(id(like)), root)
         if root:
             state[name] = value
     return state
@@ -43,10 +48,17 @@ def _plain(name: str) -> str:
     return name.replace("_orig_mod.", "")
 
 
-def full_optimizer_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
-    """Collective. On rank 0, a CPU copy of the optimizer's one-process state dict; else {}."""
+def full_optimizer_state(
+    model: nn.Module, optimizer: Optimizer, held: dict[int, Held] | None = None
+) -> dict[str, Any]:
+    """Collective. On rank 0, a CPU copy of the optimizer's one-process state dict; else {}.
+
+    `held` is for an optimizer that has copies of the model's parameters.
+    """
     model_state(model)
-    held, root, own = held_experts(model), _is_root(model), optimizer.state_dict()
+    held, root = held or held_experts(model), _is_root(model)
+    # The 1-bit optimizers keep state for each replica.
+    own = getattr(optimizer, "gathered_state_dict", optimizer.state_dict)()
     state: dict[int, Any] = {}
     for index, parameter in enumerate(parameters_of(optimizer)):
         entries, how = own["state"].get(index, {}), held.get(id(parameter))
@@ -77,10 +89,13 @@ def own_state_dict(model: nn.Module, full: dict[str, Any]) -> dict[str, Any]:
 
 
 def own_optimizer_state(
-    model: nn.Module, optimizer: Optimizer, full: dict[str, Any]
+    model: nn.Module,
+    optimizer: Optimizer,
+    full: dict[str, Any],
+    held: dict[int, Held] | None = None,
 ) -> dict[str, Any]:
     """This rank's part of a one-process optimizer state dict, ready for `load_state_dict`."""
-    held, state = held_experts(model), {}
+    held, state = held or held_experts(model), {}
     for index, parameter in enumerate(parameters_of(optimizer)):
         if index in full["state"] and parameter.numel():
             entries, how = full["state"][index].items(), held.get(id(parameter))

@@ -8,6 +8,7 @@ from safetensors.torch import save_file
 from moe_integrations.checkpoint.folder import Stored
 from moe_integrations.checkpoint.save import save_weights
 from moe_integrations.tutel.checkpoint import files, names
+from moe_recipes.setup.command import require_fairseq
 
 
 def inspect(checkpoint: Path) -> None:
@@ -51,6 +52,18 @@ def to_tutel(checkpoint: Path, outputs: str, ranks: int, namespace: str) -> None
     for key in filter(None, reversed(namespace.split("/"))):
         contents = {key: contents}
     files.write_ranks(outputs, ranks, contents, whole)
+
+
+def from_fairseq(checkpoint: Path, output: Path) -> None:
+    _require_new(output)
+    require_fairseq()
+    from moe_integrations.fairseq.branch import read_branch_checkpoint
+
+    state = read_branch_checkpoint(checkpoint)
+    output.parent.mkdir(parents=True, exist_ok=True)
+    torch.save(state, draft := output.with_name(f"{output.name}.partial"))
+    draft.replace(output)
+    print(f"Wrote the weights and flags to {output}. An optimizer will start afresh.")
 
 
 def _require_new(path: Path) -> None:

@@ -9,6 +9,7 @@ from moe_recipes.arguments import positive
 from moe_recipes.bench.command import add_bench
 from moe_recipes.doctor import add_doctor
 from moe_recipes.errors import one_line_errors
+from moe_recipes.setup.command import add_setup
 
 
 class _Parser(argparse.ArgumentParser):
@@ -37,18 +38,20 @@ def _add_checkpoint(commands: Any) -> None:
 
         getattr(checkpoints, action.replace("-", "_"))(**options)
 
-    parser = commands.add_parser("checkpoint", help="inspect, merge, and convert from or to Tutel")
+    parser = commands.add_parser("checkpoint", help="inspect, merge and convert checkpoints")
     parser.set_defaults(run=run)
     actions = parser.add_subparsers(required=True, dest="action")
     inspect = actions.add_parser("inspect", help="list what a checkpoint holds")
     merge = actions.add_parser("merge", help="write its weights to one safetensors file")
     to_tutel = actions.add_parser("to-tutel", help="write its weights to Tutel's per-rank files")
     from_tutel = actions.add_parser("from-tutel", help="make one from Tutel's per-rank files")
+    from_fairseq = actions.add_parser("from-fairseq", help="join the files of fairseq's moe branch")
+    from_fairseq.add_argument("checkpoint", type=Path, help="NAME-shared.pt")
     for action in (inspect, merge, to_tutel):
         action.add_argument("checkpoint", type=Path, help="a folder that save_checkpoint wrote")
     to_tutel.add_argument("outputs", help="a path with {rank} and perhaps {size}")
     from_tutel.add_argument("inputs", help="a path with {rank} and perhaps {size}")
-    for action in (merge, from_tutel):
+    for action in (merge, from_tutel, from_fairseq):
         action.add_argument("output", type=Path)
     for action in (to_tutel, from_tutel):
         action.add_argument("--ranks", type=positive, required=True, help="Tutel's world size")
@@ -60,7 +63,7 @@ def _add_checkpoint(commands: Any) -> None:
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = _Parser(prog="moe", description="Tools of moe-integrations. Training is `moe-train`.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for add in (_add_generate, add_bench, add_doctor, _add_checkpoint):
+    for add in (_add_generate, add_bench, add_doctor, _add_checkpoint, add_setup):
         add(commands)
     options = vars(parser.parse_args(arguments))
     with one_line_errors("moe"):

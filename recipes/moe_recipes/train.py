@@ -12,8 +12,9 @@ from omegaconf.errors import OmegaConfBaseException
 from moe_recipes.config import Recipe, check_numbers
 from moe_recipes.errors import one_line_errors
 from moe_recipes.lm.config import LMConfig
+from moe_recipes.translation.config import TranslationConfig
 
-RECIPES = {"lm": LMConfig}
+RECIPES = {"lm": LMConfig, "translation": TranslationConfig}
 
 
 @one_line_errors("moe-train")  # Here too, or Hydra adds a line of its own.

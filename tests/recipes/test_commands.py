@@ -16,6 +16,7 @@ from moe_recipes.bench import layer as bench
 from moe_recipes.bench.shapes import SHAPES, Shape
 from moe_recipes.lm import data
 from moe_recipes.lm.checkpoint import load_decoder
+from moe_recipes.text import MAX_FILE_BYTES
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "lm-v1.ckpt"
 TINY = [
@@ -122,7 +123,7 @@ def test_bad_input_gets_one_line(override, message, tmp_path, monkeypatch, capfd
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_bytes(content)
     with open("huge.txt", "wb") as huge:
-        huge.truncate(data.MAX_FILE_BYTES + 1)
+        huge.truncate(MAX_FILE_BYTES + 1)
     monkeypatch.setattr(sys, "argv", ["moe-train", override])
     with pytest.raises(SystemExit, match=f"^moe-train: .*{message}") as stopped:
         train.main()

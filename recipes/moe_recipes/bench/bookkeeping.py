@@ -18,7 +18,7 @@ from moe_recipes.lm.run import quieten_lightning
 def measure(steps: int, backend: str) -> None:
     quieten_lightning()
     recipe = OmegaConf.create(files("moe_configs").joinpath("recipe/lm.yaml").read_text())
-    del recipe["defaults"]
+    del cast(Any, recipe)["defaults"]
     config = cast(LMConfig, OmegaConf.merge(LMConfig, recipe))
     config.seed, config.model.backend = 0, backend
     trainer = pl.Trainer(

@@ -2,36 +2,24 @@
 
 import random
 from collections.abc import Callable
-from pathlib import Path
 from pydoc_data.topics import topics
 
-import charset_normalizer
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.data import Dataset
 
-MAX_FILE_BYTES = 256 * 2**20
+from moe_recipes.text import read_text
+
 IGNORED = -100  # A target that counts in no loss.
 
 
-def read_text(path: str | None) -> str:
-    """The file's text, with LF line ends; with no file, Python's own reference text."""
-    if path is None:
-        return "\n".join(topics.values())
-    if not Path(path).is_file():
-        raise ValueError(f"data.path is {path!r}, but there is no such file")
-    if (size := Path(path).stat().st_size) > MAX_FILE_BYTES:
-        raise ValueError(f"{path!r} has {size} bytes; the limit is {MAX_FILE_BYTES} (256 MiB)")
-    text = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
-    if text is None:
-        raise ValueError(f"{path!r} is not text in UTF-8, UTF-16 or Windows-1252")
-    return str(text).replace("\r\n", "\n").replace("\r", "\n")
-
-
 def load_bytes(path: str | None, context: int) -> tuple[Tensor, Tensor]:
-    """The text in UTF-8, as uint8: nine tenths for training, and the last for validation."""
-    data = bytearray(read_text(path).encode())
+    """The text in UTF-8, as uint8: nine tenths for training, and the last for validation.
+
+    With no file, it is Python's own reference text.
+    """
+    data = bytearray(("\n".join(topics.values()) if path is None else read_text(path)).encode())
     if len(data) < (least := 10 * (context + 1)):
         cause = f"too short: it has {len(data)} bytes" if data else "empty"
         raise ValueError(

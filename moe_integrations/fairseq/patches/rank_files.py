@@ -1,0 +1,157 @@
+"""--moe-per-rank-checkpoints: NAME-rank-N.pt holds the dense weights and rank N's experts.
+
+The layout that wrote them reads a file on each rank. Anything else joins them as it reads.
+"""
+
+import dataclasses
+import os
+import re
+from typing import Any
+
+import torch
+from fairseq import checkpoint_utils
+from fairseq.file_io import PathManager
+from fairseq.trainer import Trainer
+
+from moe_integrations.collectives.groups import from_every_rank
+from moe_integrations.experts.cuts import Cut, Part
+from moe_integrations.fairseq.compat.libraries import load_plain_data
+from moe_integrations.fairseq.config import Refused
+from moe_integrations.fairseq.layer import moe_layers
+from moe_integrations.fairseq.patches.checkpoints import KEY, own_state, read_one_file, trained
+from moe_integrations.fairseq.patches.sharding import layout_of
+from moe_integrations.fairseq.patching import Stock, has_experts, is_sharded, patch
+from moe_integrations.layer.base import parts_of
+from moe_integrations.layer.shard_state import SHARD_KEY
+from moe_integrations.parallel.attributes import changed
+from moe_integrations.parallel.tensors import held_experts
+
+_RANK = re.compile(r"-rank-\d+(?=\.pt$)")
+
+Trainer.rank_suffix = ""  # Set while fairseq should use the ranks' files.
+
+
+@patch(Trainer, "checkpoint_suffix")
+def _name_the_rank(stock: Stock, trainer: Trainer) -> str:
+    return stock(trainer) + trainer.rank_suffix
+
+
+@patch(Trainer, "should_save_checkpoint_on_current_rank")
+def _save_on_every_rank(stock: Stock, trainer: Trainer) -> bool:
+    return stock(trainer) or bool(trainer.rank_suffix)
+
+
+def _saves_rank_files(_: Any, trainer: Trainer, *__: Any) -> bool:
+    model = trainer.get_model()
+    return is_sharded(trainer) and moe_layers(model)[0].config.moe_per_rank_checkpoints
+
+
+@patch(checkpoint_utils, "save_checkpoint", when=_saves_rank_files)
+def _save_own_file(stock: Stock, cfg: Any, trainer: Trainer, *args: Any) -> Any:
+    def state_dict() -> dict[str, Any]:
+        state = own_state(trainer)
+        state["extra_state"][KEY]["shards"] = _describe_shards(trainer)
+        return state
+
+    os.makedirs(cfg.save_dir, exist_ok=True)
+    suffix = f"-rank-{trainer.data_parallel_rank}"
+    with changed(trainer, state_dict=state_dict, rank_suffix=suffix):
+        return stock(cfg, trainer, *args)
+
+
+def _describe_shards(trainer: Trainer) -> dict[str, Any]:
+    model: Any = trainer.get_model()
+    held, layout = held_experts(model), layout_of(model)
+    cuts = {n: held[id(p)].known_cut(n) for n, p in model.named_parameters() if id(p) in held}
+    return {
+        "parts": [tuple(part) for part in parts_of(layout)] if layout else [],
+        "cuts": {name: dataclasses.astuple(cut) for name, cut in cuts.items()},
+        "trained": list(trained(trainer)),
+    }
+
+
+@patch(checkpoint_utils, "load_checkpoint", when=lambda cfg, trainer, **_: has_experts(trainer))
+def _resume_from_the_later_kind(stock: Stock, cfg: Any, trainer: Trainer, **kwargs: Any) -> Any:
+    """Or a run that changes the flag or its size would start afresh."""
+    name = cfg.restore_file
+    path = os.path.join(cfg.save_dir, name) if name == "checkpoint_last.pt" else name
+    stem = path.removesuffix(".pt") + trainer.checkpoint_suffix
+    found = {s: f for s in ("", "-rank-0") if PathManager.isfile(f := f"{stem}{s}.pt")}
+    if "-rank-0" not in found:
+        return stock(cfg, trainer, **kwargs)
+    with changed(trainer, rank_suffix=max(found, key=lambda s: _updates(_peek(found[s])))):
+        return stock(cfg, trainer, **kwargs)
+
+
+@patch(Trainer, "load_checkpoint", when=is_sharded)
+def _read_own_file(stock: Stock, trainer: Trainer, filename: str, *args: Any, **kwargs: Any) -> Any:
+    ours = {}
+    if _RANK.search(filename) and PathManager.isfile(filename):
+        ours = _peek(filename)["extra_state"].get(KEY, {})
+    size = trainer.data_parallel_world_size
+    if (ours.get("ranks"), ours.get("shards")) != (size, _describe_shards(trainer)):
+        return stock(trainer, filename, *args, **kwargs)
+    own = _files(filename, size)[trainer.data_parallel_rank]
+    _require_one_update(filename, from_every_rank(_updates(_peek(own)), None))
+    trainer.cfg.checkpoint.load_checkpoint_on_all_dp_ranks = True
+    with changed(checkpoint_utils, load_checkpoint_to_cpu=read_one_file):
+        return stock(trainer, own, *args, **kwargs)
+
+
+@patch(checkpoint_utils, "load_checkpoint_to_cpu")
+def _join_on_reading(stock: Stock, path: str, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    state = stock(path, *args, **kwargs)
+    if (shards := state["extra_state"].get(KEY, {}).pop("shards", None)) is None:
+        return state
+    parts = [Part(*part) for part in shards["parts"]]
+    states = [_peek(file) for file in _files(path, len(parts))]
+    _require_one_update(path, [_updates(one) for one in (state, *states)])
+    pieces = [_expert_tensors(one, shards) for one in states]
+    for (table, key, cut), *theirs in zip(_expert_tensors(state, shards), *pieces, strict=True):
+        table[key] = cut.join(torch.cat([held[key].flatten() for held, *_ in theirs]), parts)
+    for weights in _weight_tables(state):
+        for name in [name for name in weights if name.endswith(SHARD_KEY)]:
+            del weights[name]
+    return state
+
+
+def _weight_tables(state: dict[str, Any]) -> list[dict[str, Any]]:
+    extra = state["extra_state"]
+    return [state["model"], *(extra[key] for key in ("ema", "ema_fp32_params") if key in extra)]
+
+
+def _expert_tensors(state: dict[str, Any], shards: dict[str, Any]) -> list[tuple[Any, str, Cut]]:
+    """Each as the dict that holds it, its key there, and its cut."""
+    cuts = {name: Cut(*fields) for name, fields in shards["cuts"].items()}
+    found = [(table, name, cut) for table in _weight_tables(state) for name, cut in cuts.items()]
+    moments = state.get("last_optimizer_state", {}).get("state", {})
+    for index, name in enumerate(shards["trained"]):
+        entries = moments.get(index, {}) if name in cuts else {}
+        found += [(entries, k, cuts[name]) for k, v in entries.items() if getattr(v, "ndim", 0)]
+    return found
+
+
+def _files(path: str, count: int) -> list[str]:
+    files = [_RANK.sub(f"-rank-{rank}", path) for rank in range(count)]
+    if not _RANK.search(path):
+        raise Refused(f"{path!r} holds one rank's experts; its name must end in -rank-N.pt")
+    if missing := [file for file in files if not PathManager.isfile(file)]:
+        raise Refused(f"{missing[0]!r} is missing; the checkpoint needs {count} ranks' files")
+    return files
+
+
+def _peek(path: str) -> dict[str, Any]:
+    """Reads a tensor only when it is used."""
+    return load_plain_data(PathManager.get_local_path(path), map_location="cpu", mmap=True)
+
+
+def _updates(state: dict[str, Any]) -> int:
+    return state["optimizer_history"][-1]["num_updates"]
+
+
+def _require_one_update(path: str, updates: list[int]) -> None:
+    if len(set(updates)) > 1:
+        raise Refused(
+            f"the ranks' files of {path!r} are from the updates {sorted(set(updates))}; a save "
+            "was cut short, so use an earlier checkpoint"
+        )

@@ -1,0 +1,1 @@
+"""`moe setup fairseq`: installs fairseq, and the hook that makes it run."""

@@ -1,0 +1,1 @@
+"""The `translation` recipe: parallel text, SentencePiece, the stock fairseq commands, BLEU."""

@@ -1,0 +1,177 @@
+"""A checkpoint is one ordinary file, or one a rank, and neither knows its layout."""
+
+import argparse
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.fairseq.commands import MOE, assert_same_weights, call, load, run, translations
+
+SAMPLES = Path(__file__).parents[1] / "samples"
+STATE = "--momentum 0.9 --lr 0.1 --store-ema --ema-fp32 --ema-decay 0.5 --max-epoch 2"
+PER_RANK = "--moe-per-rank-checkpoints"
+GENERATE = "--cpu --batch-size 2 --beam 2 --max-len-b 6 --required-batch-size-multiple 1 --path"
+
+
+def assert_same_state(actual, expected):
+    assert_same_weights(actual, expected)
+    for key in ("ema", "ema_fp32_params"):
+        assert_same_weights(
+            actual, expected, entry=lambda state, key=key: state["extra_state"][key]
+        )
+    assert_same_weights(
+        actual, expected, entry=lambda state: state["last_optimizer_state"]["state"]
+    )
+
+
+@pytest.mark.parametrize("first", ["", PER_RANK], ids=["one-file", "per-rank"])
+def test_four_ranks_resume_on_two_and_generate_on_one(trained, pairs, tmp_path, first):
+    """It stops within an epoch."""
+    expected = trained(f"{STATE} --update-freq 4")[0]
+    shutil.copytree(trained(f"{STATE} {first} --max-update 2", 4)[0], tmp_path, dirs_exist_ok=True)
+    output = run("train", pairs, MOE, STATE, "--update-freq 2 --save-dir", tmp_path, ranks=2)
+    assert "@ 2 updates)" in output
+    assert_same_state(tmp_path, expected)
+    ours, theirs = (
+        translations(run("generate", pairs, GENERATE, folder / "checkpoint_last.pt"))
+        for folder in (tmp_path, expected)
+    )
+    assert ours == theirs != []
+
+
+def _read_only_own_file():
+    from moe_integrations.fairseq.patches import rank_files
+
+    rank_files._expert_tensors = None
+
+
+def test_rank_files_resume_in_their_layout_without_being_joined(trained, pairs, tmp_path):
+    flags = f"{STATE} {PER_RANK} --moe-expert-slices 2"
+    shutil.copytree(trained(f"{flags} --max-update 2", 4)[0], tmp_path, dirs_exist_ok=True)
+    run("train", pairs, MOE, flags, "--save-dir", tmp_path, ranks=4, before=_read_only_own_file)
+    assert not (tmp_path / "checkpoint_last.pt").exists()
+    expected = trained(f"{STATE} --update-freq 4")[0] / "checkpoint_last.pt"
+    ours, theirs = (
+        run("generate", pairs, GENERATE, path)
+        for path in (tmp_path / "checkpoint_last-rank-0.pt", expected)
+    )
+    assert translations(ours) == translations(theirs)
+    own, whole = load(tmp_path / "checkpoint_last-rank-2.pt")["model"], load(expected)["model"]
+    name = "encoder.layers.1.moe_layer.experts.w_in"
+    torch.testing.assert_close(own[name], whole[name][2:, :12], atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(("fault", "message"), [("lost", "is missing"), ("stale", "cut short")])
+def test_a_broken_set_of_rank_files_is_named(trained, pairs, tmp_path, fault, message):
+    shutil.copytree(
+        trained(f"{STATE} {PER_RANK} --max-update 2", 4)[0], tmp_path, dirs_exist_ok=True
+    )
+    state = load(file := tmp_path / "checkpoint_last-rank-3.pt")
+    state["optimizer_history"][-1]["num_updates"] = 1
+    file.unlink() if fault == "lost" else torch.save(state, file)
+    output = run("train", pairs, MOE, STATE, "--save-dir", tmp_path, ranks=2, fails=True)
+    assert message in output
+
+
+def test_adams_fp32_state_survives_half_precision(trained, pairs, tmp_path):
+    flags = "--bf16 --optimizer adam --lr 1e-3"
+    first = trained(f"{flags} --max-update 1", 2)[0]
+    shutil.copytree(first, tmp_path, dirs_exist_ok=True)
+    slow = "--optimizer-overrides \"{'betas': (0.999999999, 0.999999999)}\""
+    run("train", pairs, MOE, flags, slow, "--max-update 2 --save-dir", tmp_path, ranks=4)
+    before, after = (load(f)["last_optimizer_state"]["state"] for f in (first, tmp_path))
+    assert (4, 24, 16) in [entry["exp_avg"].shape for entry in after.values()]
+    for index, entry in before.items():
+        torch.testing.assert_close(after[index]["exp_avg"], entry["exp_avg"], atol=1e-8, rtol=0)
+
+
+def test_no_rank_waits_when_no_file_is_due(trained):
+    folder, _ = trained("--no-last-checkpoints --disable-validation", 2)
+    assert list(folder.iterdir()) == []
+
+
+class _Code:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
+
+
+def test_loading_runs_no_code(trained, pairs, tmp_path):
+    torch.save(load(trained("")[0]) | {"task_state": _Code(tmp_path / "ran")}, tmp_path / "a.pt")
+    assert "Weights only" in run("generate", pairs, GENERATE, tmp_path / "a.pt", fails=True)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_later_format_is_refused(trained, pairs, tmp_path):
+    state = load(trained("")[0])
+    state["extra_state"]["moe_integrations"]["version"] = 2
+    torch.save(state, tmp_path / "checkpoint_last.pt")
+    assert "format 2" in run("train", pairs, MOE, "--save-dir", tmp_path, fails=True)
+
+
+@pytest.mark.parametrize("name", ["fairseq-v1.pt", "fairseq-v1-rank-0.pt"])
+def test_format_1_resumes(pairs, tmp_path, name):
+    sizes = " ".join(
+        f"--{side}-layers 1 --{side}-embed-dim 4 --{side}-ffn-embed-dim 2"
+        for side in ("encoder", "decoder")
+    )
+    flags = f"{sizes} --moe-freq 1 --moe-expert-count 2 --momentum 0.9 --lr 1e-30 --max-update 2"
+    output = run(
+        "train", pairs, MOE, flags, "--restore-file", SAMPLES / name, "--save-dir", tmp_path
+    )
+    assert "@ 1 updates)" in output
+    assert_same_weights(tmp_path, SAMPLES / "fairseq-v1.pt")
+
+
+def _as_the_branch_saves(state, stem, ranks):
+    """With options that 0.12.2 lacks, and with copies of the experts if the ranks are many."""
+    shared, held = {}, [{} for _ in range(ranks)]
+    names = {
+        "w_in": "fc1.weight",
+        "bias_in": "fc1.bias",
+        "w_out": "fc2.weight",
+        "bias_out": "fc2.bias",
+    }
+    for key, tensor in state["model"].items():
+        layer, _, name = key.partition(".experts.")
+        for rank in range(ranks if name else 0):
+            local = max(len(tensor) // ranks, 1)
+            for slot in range(local):
+                expert = (rank * local + slot) % len(tensor)
+                held[rank][f"{layer}.experts.{slot}.{names[name]}"] = tensor[expert]
+        if not name:
+            shared[key.replace(".router.", ".gate.wg.")] = tensor
+    model = {k: v for k, v in vars(state["cfg"]["model"]).items() if not k.startswith("moe_")}
+    model |= {"_name": "transformer", "arch": "transformer", "moe_freq": 2, "moe_expert_count": 4}
+    model |= {"moe_second_expert_policy": "all", "moe_eval_capacity_token_fraction": 1.0}
+    state["cfg"]["model"] = argparse.Namespace(**model)
+    state["cfg"]["task"]["pad_to_fixed_length"] = False
+    state["cfg"]["criterion"] |= {"_name": "moe_cross_entropy", "moe_gate_loss_wt": 0.01}
+    del state["extra_state"]["moe_integrations"]
+    for name, weights in [("shared", shared), *((f"rank-{r}", held[r]) for r in range(ranks))]:
+        torch.save(state | {"model": weights}, f"{stem}-{name}.pt")
+
+
+def _moe_checkpoint(*arguments):
+    from moe_recipes.cli import main
+
+    try:
+        return main(["checkpoint", "from-fairseq", *map(str, arguments)])
+    except SystemExit as error:
+        return error.code
+
+
+@pytest.mark.parametrize("ranks", [2, 8])
+def test_the_branchs_files_convert(trained, pairs, tmp_path, ranks):
+    original = trained("")[0] / "checkpoint_last.pt"
+    _as_the_branch_saves(load(original), tmp_path / "old", ranks)
+    assert call(_moe_checkpoint, tmp_path / "old-shared.pt", tmp_path / "new.pt") is None
+    assert_same_weights(tmp_path / "new.pt", original, tolerance=0)
+    ours, theirs = (run("generate", pairs, GENERATE, p) for p in (tmp_path / "new.pt", original))
+    assert translations(ours) == translations(theirs)
+    (tmp_path / "old-rank-1.pt").unlink()
+    assert "old-rank-1.pt' is missing" in call(_moe_checkpoint, tmp_path / "old", tmp_path / "b.pt")

@@ -1,0 +1,67 @@
+"""`moe-train recipe=translation`."""
+
+import json
+import shutil
+
+import pytest
+
+from moe_recipes.translation.config import DataConfig
+from moe_recipes.translation.corpus import read_corpus
+from tests.fairseq.commands import BIN, launch, load
+
+LINES = {"de": ["Größe zählt.", "Der Bär aß Äpfel."] * 20, "en": ["Size counts.", "It ate."] * 20}
+
+
+def test_it_goes_from_text_to_bleu_on_two_ranks(fairseq, text, tmp_path):
+    data, folder = tmp_path / "Tom's up-lo", tmp_path / "a: Tom's run"
+    shutil.copytree(text, data)
+    sizes = "model.dim=16 model.layers=1 model.ffn_dim=16 model.num_experts=4 trainer.max_steps=2"
+    paths = [f'data.path="{data}"', f'output_dir="{folder}"']
+    command = BIN / "moe-train", "recipe=translation", sizes, *map(type(folder), paths)
+    assert "From up to lo: 60 pairs" in launch(*command)
+    summary = json.loads((folder / "summary.json").read_text())
+    assert (summary["steps"], summary["world_size"]) == (2, 2)
+    assert 0 <= summary["bleu"] <= 100
+    assert 0 < summary["val_loss"] < 20
+    assert (folder / "translations.txt").read_text().count("\n") == 4
+    experts = load(folder / "checkpoints" / "last.ckpt")["model"]
+    assert experts["decoder.layers.0.moe_layer.experts.w_in"].shape == (4, 8, 16)
+    assert "holds a run" in launch(*command, fails=True)
+
+
+def corpus(folder, encoding="utf-8", newline="\n", end="\n", case=str.lower, lines=LINES):
+    folder.mkdir()
+    for language, sentences in lines.items():
+        path = folder / f"train.{case(language)}"
+        path.write_text("\n".join(sentences) + end, encoding, newline=newline)
+    return read_corpus(DataConfig(str(folder), None, None))
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        {"encoding": "utf-8-sig"},
+        {"encoding": "utf-16", "newline": "\r\n"},
+        {"encoding": "cp1252", "case": str.upper},
+        {"end": ""},
+        {"end": "\n\n\n"},
+    ],
+)
+def test_text_as_people_save_it_is_the_clean_text(tmp_path, saved):
+    source, target, splits = clean = corpus(tmp_path / "clean")
+    assert (source, target, *map(len, splits.values())) == ("de", "en", 37, 2, 1)
+    assert corpus(tmp_path / "saved", **saved) == clean
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        (LINES | {"en": LINES["en"][1:]}, "train.de' has 40 lines and .*train.en' has 39"),
+        (LINES | {"fr": []}, "give data.source and data.target"),
+        ({"de": [""], "en": [""]}, "no pair of sentences"),
+        ({"de": ["Ja."], "en": ["Yes."]}, "has no valid.de"),
+    ],
+)
+def test_bad_text_is_named(tmp_path, lines, message):
+    with pytest.raises(ValueError, match=message):
+        corpus(tmp_path / "bad", lines=lines)
