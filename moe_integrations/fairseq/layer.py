@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from moe_backends.gating import normalized
 from moe_integrations.fairseq.config import MoEConfig
 from moe_integrations.layer.base import layers_in
 from moe_integrations.layer.moe import MoE
-from moe_integrations.ops.tokens import count, normalized, top_k
+from moe_integrations.ops.tokens import count, top_k
 from moe_integrations.routing.choice import ExpertChoice, GroupLimited, TopK
 from moe_integrations.routing.record import Routing
 from moe_integrations.routing.routers import CosineRouter, Router
