@@ -136,6 +136,64 @@ class CpuBackend(Backend):
             dweights = weights.new_zeros(weights.shape).put_(plan.order, dweights)
         return [None if dx is None else dx.to(x.dtype), dweights, *dparameters]
 
+    def pack_signs(self, x: Tensor) -> Tensor:
+        if not x.is_cpu or x.dtype != torch.float32:
+            return super().pack_signs(x)
+        bits = x.new_empty((x.numel() + 7) // 8, dtype=torch.uint8)
+        self._call("moe_pack_signs", torch.get_num_threads(), x.contiguous(), x.numel(), bits)
+        return bits
+
+    def unpack_signs(self, bits: Tensor, n: int) -> Tensor:
+        if not bits.is_cpu:
+            return super().unpack_signs(bits, n)
+        checks.check_unpack_signs(bits, n)
+        signs = bits.new_empty(n, dtype=torch.float32)
+        self._expand(bits[None, None], signs.new_ones(1, 1), signs)
+        return signs
+
+    def compress_signs(self, x: Tensor, error: Tensor) -> tuple[Tensor, Tensor]:
+        if not x.is_cpu:
+            return super().compress_signs(x, error)
+        checks.check_feedback(x, error)
+        bits, scale = x.new_empty((len(x) + 7) // 8, dtype=torch.uint8), x.new_empty(())
+        threads = torch.get_num_threads()
+        self._call("moe_compress_signs", threads, x.contiguous(), error, len(x), bits, scale)
+        return bits, scale
+
+    def feed_back(self, x: Tensor, error: Tensor, scale: Tensor) -> None:
+        if not x.is_cpu:
+            return super().feed_back(x, error, scale)
+        checks.check_feedback(x, error, scale)
+        return self._call(
+            "moe_feed_back", torch.get_num_threads(), x.contiguous(), error, len(x), scale
+        )
+
+    def expand_signs(self, bits: Tensor, scales: Tensor, out: Tensor) -> None:
+        if not out.is_cpu:
+            return super().expand_signs(bits, scales, out)
+        checks.check_expand_signs(bits, scales, out)
+        return self._expand(bits, scales, out)
+
+    def _expand(self, bits: Tensor, scales: Tensor, out: Tensor) -> None:
+        inputs = (*_contiguous(bits, scales), *bits.shape, len(out))
+        self._call("moe_expand_signs", torch.get_num_threads(), *inputs, out)
+
+    def quantize_rows(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        if not _has_kernel(x):
+            return super().quantize_rows(x)
+        checks.check_quantize_rows(x)
+        codes = x.new_empty(x.shape, dtype=torch.uint8)
+        scales = x.new_empty(len(x), dtype=torch.float32)
+        self._call("moe_quantize_rows", *_setting(x), x.contiguous(), *x.shape, codes, scales)
+        return codes, scales
+
+    def dequantize_rows(self, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+        if not _has_kernel(x := codes.new_empty(codes.shape, dtype=dtype)):
+            return super().dequantize_rows(codes, scales, dtype)
+        checks.check_dequantize_rows(codes, scales)
+        self._call("moe_dequantize_rows", *_setting(x), *_contiguous(codes, scales), *x.shape, x)
+        return x
+
     def _call(self, function: str, *arguments: Any) -> None:
         if getattr(library.load(self.variant), function)(*map(_address, arguments)):
             raise MemoryError(f"{function} could not allocate its scratch memory")

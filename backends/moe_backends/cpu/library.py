@@ -37,6 +37,12 @@ _SIGNATURES: dict[str, list[Any]] = {
     "moe_grouped_weight_grad": [_INT, _INT, _DATA, _INT, _DATA, _DATA, _STACK],
     "moe_expert_mlp": [_INT, _INT, _MLP, _DATA, _DATA],
     "moe_expert_mlp_backward": [_INT, _INT, _MLP, *[_DATA] * 8],
+    "moe_pack_signs": [_INT, _DATA, _INT, _DATA],
+    "moe_compress_signs": [_INT, _DATA, _DATA, _INT, _DATA, _DATA],
+    "moe_feed_back": [_INT, _DATA, _DATA, _INT, _DATA],
+    "moe_expand_signs": [_INT, _DATA, _DATA, _INT, _INT, _INT, _INT, _DATA],
+    "moe_quantize_rows": [_INT, _INT, _DATA, _INT, _INT, _DATA, _DATA],
+    "moe_dequantize_rows": [_INT, _INT, _DATA, _DATA, _INT, _INT, _DATA],
 }
 
 

@@ -2,7 +2,9 @@
 // index before it calls. Each function returns 0, or 1 if scratch memory could not be allocated.
 
 #include "expert_mlp.h"
+#include "fp8.h"
 #include "routing.h"
+#include "signs.h"
 
 #define MOE_EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -136,5 +138,40 @@ MOE_EXPORT int moe_expert_mlp_backward(Index threads, Index bfloat16, const MlpA
         static_cast<const T*>(saved),
         {x_grad, weight_grad, static_cast<T*>(w_in_grad), static_cast<T*>(w_out_grad),
          static_cast<T*>(bias_in_grad), static_cast<T*>(bias_out_grad)});
+  });
+}
+
+MOE_EXPORT int moe_pack_signs(Index threads, const float* x, Index n, uint8_t* bits) {
+  return guarded([&] { pack_signs(threads, x, n, bits); });
+}
+
+MOE_EXPORT int moe_compress_signs(Index threads, const float* x, const float* error, Index n,
+                                  uint8_t* bits, float* scale) {
+  return guarded([&] { *scale = compress_signs(threads, x, error, n, bits); });
+}
+
+MOE_EXPORT int moe_feed_back(Index threads, const float* x, float* error, Index n,
+                             const float* scale) {
+  return guarded([&] { feed_back(threads, x, error, n, *scale); });
+}
+
+MOE_EXPORT int moe_expand_signs(Index threads, const uint8_t* bits, const float* scales, Index rows,
+                                Index chunks, Index width, Index n, float* out) {
+  return guarded([&] { expand_signs(threads, bits, scales, rows, chunks, width, n, out); });
+}
+
+MOE_EXPORT int moe_quantize_rows(Index threads, Index bfloat16, const void* x, Index rows,
+                                 Index columns, uint8_t* codes, float* scales) {
+  return typed(bfloat16, [&](auto element) {
+    using T = decltype(element);
+    quantize_rows(threads, static_cast<const T*>(x), rows, columns, codes, scales);
+  });
+}
+
+MOE_EXPORT int moe_dequantize_rows(Index threads, Index bfloat16, const uint8_t* codes,
+                                   const float* scales, Index rows, Index columns, void* x) {
+  return typed(bfloat16, [&](auto element) {
+    using T = decltype(element);
+    dequantize_rows(threads, codes, scales, rows, columns, static_cast<T*>(x));
   });
 }

@@ -113,6 +113,18 @@ MOE_INLINE Halves round_to_bfloat16(Vec value) {
 #endif
 }
 
+// Bit i is set if lane i is at least 0, as -0 is and NaN is not.
+MOE_INLINE uint32_t lanes_at_least_zero(Vec value) {
+#if defined(__AVX512F__)
+  return _mm512_cmp_ps_mask(value, Vec{}, _CMP_GE_OQ);
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps((Vec)(value >= 0));
+#else
+  const Bits bits = (Bits)(value >= 0) & Bits{1, 2, 4, 8};
+  return bits[0] | bits[1] | bits[2] | bits[3];
+#endif
+}
+
 // Loads and stores touch min(count, kLanes) elements, and convert to and from fp32.
 MOE_INLINE Vec load(const float* from, Index count = kLanes) {
   return load_bytes<Vec>(from, 4 * count);
