@@ -1,7 +1,7 @@
 """Checks of options, with messages that name the argument, its value and what would work."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from numbers import Integral, Real
 
 import torch
@@ -36,3 +36,9 @@ def check_choice(name: str, value: object, choices: Collection[object]) -> None:
 
 def check_backend(name: str) -> None:
     check_choice("backend", name, ["auto", *moe_backends.registered()])
+
+
+def check_dtype(name: str, value: object, choices: Mapping[str, torch.dtype]) -> str:
+    """`value` is one of these dtypes or of their short names. Returns the short name."""
+    check_choice(name, value, [*choices, *choices.values()])
+    return next(short for short, dtype in choices.items() if value in (short, dtype))

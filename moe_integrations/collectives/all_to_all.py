@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.distributed import ProcessGroup
 
+from moe_integrations.collectives.wire import PLAIN, Wire
+
 _TAG = 0x4D6F45  # Keeps our messages apart from a user's on the same group.
 
 
@@ -42,6 +44,7 @@ class Transfer:
     Starting and waiting are two nodes of the graph. Backward meets them in the opposite order, so
     whatever overlaps the transfer in forward overlaps its gradient too. `rows` must need a
     gradient on all ranks or on none. The gradient that comes back is multiplied by `grad_scale`.
+    Rows and gradients both travel in the form that `wire` gives them.
     """
 
     def __init__(
@@ -51,12 +54,23 @@ class Transfer:
         receive: Sequence[int],
         group: ProcessGroup | None,
         grad_scale: float = 1.0,
+        wire: Wire = PLAIN,
     ) -> None:
-        self._flight = _Flight(send, receive, group)
+        self._flight = _Flight(send, receive, group, wire)
         self._ticket = _Start.apply(rows, self._flight, grad_scale)
 
     def wait(self) -> Tensor:
         return _Wait.apply(self._ticket, self._flight)
+
+
+def start_duplex(
+    rows: Tensor, send: Sequence[int], receive: Sequence[int], group: ProcessGroup | None
+) -> tuple[Tensor, list[Any]]:
+    """Collective. `start_all_to_all` for large messages: the buffer, and the works to wait for."""
+    if rows.is_cpu and "cpu:gloo" in dist.get_backend_config(group):
+        return _start_pairwise(rows, send, receive, group)
+    received, work = start_all_to_all(rows, send, receive, group)
+    return received, [work]
 
 
 def _start_pairwise(
@@ -81,24 +95,21 @@ class _Flight:
     """What the two nodes share. It holds a buffer only while that is in the air."""
 
     def __init__(
-        self, send: Sequence[int], receive: Sequence[int], group: ProcessGroup | None
+        self, send: Sequence[int], receive: Sequence[int], group: ProcessGroup | None, wire: Wire
     ) -> None:
-        self._counts, self._group = (send, receive), group
-        self._in_air: list[tuple[Tensor, list[Any]]] = []
+        self._counts, self._group, self._wire = (send, receive), group, wire
+        self._in_air: list[tuple[Tensor, list[Any], torch.dtype]] = []
 
     def take_off(self, rows: Tensor, homeward: bool) -> None:
         send, receive = self._counts[::-1] if homeward else self._counts
-        if rows.is_cpu and "cpu:gloo" in dist.get_backend_config(self._group):
-            self._in_air.append(_start_pairwise(rows, send, receive, self._group))
-        else:
-            received, work = start_all_to_all(rows, send, receive, self._group)
-            self._in_air.append((received, [work]))
+        received, works = start_duplex(self._wire.encode(rows), send, receive, self._group)
+        self._in_air.append((received, works, rows.dtype))
 
     def land(self) -> Tensor:
-        received, works = self._in_air.pop()
+        received, works, dtype = self._in_air.pop()
         for work in works:
             work.wait()
-        return received
+        return self._wire.decode(received, dtype)
 
 
 class _Start(torch.autograd.Function):

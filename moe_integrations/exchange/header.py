@@ -13,11 +13,13 @@ from torch import Tensor
 
 from moe_integrations.collectives.all_to_all import all_to_all, start_all_to_all
 from moe_integrations.collectives.groups import require_same
+from moe_integrations.collectives.wire import WIRE_DTYPES
 from moe_integrations.exchange.local import MAX_CHUNKS, SLICE_MODES
 from moe_integrations.exchange.placement import Placement
 from moe_integrations.ops.tokens import count
 
 DTYPES = (None, torch.float32, torch.bfloat16, torch.float16, torch.float64)
+EXCHANGE_DTYPES = (None, *WIRE_DTYPES)
 GRAD_MODES = ("off", "on", "left to a reentrant checkpoint")
 
 
@@ -28,7 +30,7 @@ class Status(IntEnum):
 
 
 class Call(NamedTuple):
-    """All integers. The fields after `status`, up to `slice_mode`, must agree."""
+    """All integers. The fields after `status`, up to `exchange_dtype`, must agree."""
 
     status: int
     inside_serve_experts: int = 0
@@ -41,6 +43,7 @@ class Call(NamedTuple):
     gradients: int = 0
     chunks: int = 0
     slice_mode: int = 0
+    exchange_dtype: int = 0
     tokens: int = 0
     expert_elements: int = 0
     x_needs_grad: int = 0
@@ -48,8 +51,14 @@ class Call(NamedTuple):
     experts_need_grad: int = 0
 
 
-_NAMED = {"dtype": DTYPES, "autocast": DTYPES, "gradients": GRAD_MODES, "slice_mode": SLICE_MODES}
-_AGREED = Call._fields[1 : Call._fields.index("slice_mode") + 1]
+_NAMED = {
+    "dtype": DTYPES,
+    "autocast": DTYPES,
+    "gradients": GRAD_MODES,
+    "slice_mode": SLICE_MODES,
+    "exchange_dtype": EXCHANGE_DTYPES,
+}
+_AGREED = Call._fields[1 : Call._fields.index("exchange_dtype") + 1]
 
 # The columns of a census, which counts what one chunk of a rank's tokens has for one peer.
 ALL_ROWS = 0  # Rows for all owners together.

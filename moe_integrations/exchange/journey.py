@@ -9,6 +9,7 @@ from torch import Tensor
 
 from moe_integrations.collectives.all_to_all import Transfer, in_graph
 from moe_integrations.collectives.slices import Slices
+from moe_integrations.collectives.wire import PLAIN, Wire
 from moe_integrations.exchange.hops import Hop
 from moe_integrations.exchange.local import Experts
 from moe_integrations.ops.tokens import combine, gather, sort
@@ -26,6 +27,7 @@ class Destination:
     slices: Slices | None
     needs_backward: bool  # On any rank.
     backend: str
+    wire: Wire  # For tokens and results. Routes always travel as they are.
 
     def travel(
         self, x: Tensor, routes: Tensor, hops: list[Hop], live_ids: int, grad_scale: float
@@ -46,13 +48,13 @@ class Destination:
         group, send, receive, destinations = hops[0]
         plan = sort(destinations(ids // len(self.local)), len(send), sum(send), self.backend)
         outward = [
-            Transfer(gather(rows, plan, self.backend), send, receive, group, 1 / grad_scale)
-            for rows in (routes, x)
+            Transfer(gather(rows, plan, self.backend), send, receive, group, 1 / grad_scale, wire)
+            for rows, wire in ((routes, PLAIN), (x, self.wire))
         ]
         yield
         routes, x = (transfer.wait() for transfer in outward)
         y = yield from self.travel(x, routes, hops[1:], live_ids, 1.0)
-        homeward = Transfer(y, receive, send, group, grad_scale)
+        homeward = Transfer(y, receive, send, group, grad_scale, self.wire)
         del x, routes, y
         yield
         return combine(homeward.wait(), plan, backend=self.backend)

@@ -26,10 +26,11 @@ class Experts(Protocol):
 
 
 class Transport(NamedTuple):
-    """How tokens travel. It changes no result. None leaves a choice to the layout."""
+    """How tokens travel. Only `dtype` changes a result. None leaves a choice to the layout."""
 
     chunks: int | None = None
     slice_mode: str | None = None
+    dtype: str | None = None  # On the wire: one of WIRE_DTYPES.
 
     def check(self) -> "Transport":
         if self.chunks is not None:

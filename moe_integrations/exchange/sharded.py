@@ -12,8 +12,9 @@ from moe_backends.records import sum_dtype
 from moe_integrations.collectives.all_to_all import in_graph
 from moe_integrations.collectives.groups import from_every_rank, require_same
 from moe_integrations.collectives.slices import Slices
+from moe_integrations.collectives.wire import Wire
 from moe_integrations.exchange import header
-from moe_integrations.exchange.header import DTYPES, Call, Headers, Status
+from moe_integrations.exchange.header import DTYPES, EXCHANGE_DTYPES, Call, Headers, Status
 from moe_integrations.exchange.hops import plan_hops
 from moe_integrations.exchange.journey import Destination, set_out
 from moe_integrations.exchange.local import SLICE_MODES, Exchange, Experts, Transport
@@ -84,8 +85,9 @@ class ShardedExchange(Exchange):
         if placement.expert_slices > 1:
             slices = Slices(index, placement.expert_slices, whole, placement.group("slices"))
         local = range(owner * count, (owner + 1) * count)
+        wire = Wire(EXCHANGE_DTYPES[call.exchange_dtype], self.backend)
         here = Destination(
-            experts, local, slices, x_grad or weights_grad or experts_grad, self.backend
+            experts, local, slices, x_grad or weights_grad or experts_grad, self.backend, wire
         )
 
         chunks = zip(_in_chunks(x, call.chunks), _in_chunks(routes, call.chunks), strict=True)
@@ -148,6 +150,7 @@ class ShardedExchange(Exchange):
             2 if in_reentrant_first_pass() and self.server is None else int(with_grad),
             transport.chunks or self.transport.chunks or 1,
             SLICE_MODES.index(transport.slice_mode or self.transport.slice_mode or "auto"),
+            EXCHANGE_DTYPES.index(self.transport.dtype),
             len(x),
             sum(parameter.numel() for parameter in parameters),
             with_grad and x.requires_grad,

@@ -10,8 +10,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from moe_integrations._checks import check_choice, check_int
+from moe_integrations._checks import check_choice, check_dtype, check_int
 from moe_integrations.collectives.groups import failing_together, from_every_rank, require_same
+from moe_integrations.collectives.wire import WIRE_DTYPES
 from moe_integrations.exchange.local import Transport
 from moe_integrations.exchange.sharded import ShardedExchange
 from moe_integrations.experts.cuts import Cut
@@ -35,6 +36,7 @@ def shard_experts(
     chunks: int = 1,
     two_level: bool = False,
     ranks_per_node: int | None = None,
+    exchange_dtype: torch.dtype | str | None = None,
 ) -> Layout:
     """Collective. Leaves each rank its part of rank 0's experts, in every `MoE` of `model`.
 
@@ -51,13 +53,17 @@ def shard_experts(
         chunks: tokens travel in this many pieces, so that one moves while another is computed.
         two_level: a token crosses to each node once, and is handed on inside it.
         ranks_per_node: for `two_level`, by default found from the host names.
+        exchange_dtype: tokens, results and their gradients are rounded to "bf16" on the wire, or
+            to "fp8" with a scale for each row.
     """
     everyone = _all_ranks(mesh, tensor_parallel)
     with failing_together(everyone.group("all")):
         if expert_parallel != "auto":
             check_int("expert_parallel", expert_parallel)
         check_int("expert_slices", expert_slices)
-        transport = Transport(chunks, slice_mode).check()
+        if exchange_dtype is not None:
+            exchange_dtype = check_dtype("exchange_dtype", exchange_dtype, WIRE_DTYPES)
+        transport = Transport(chunks, slice_mode, exchange_dtype).check()
         if ranks_per_node is not None:
             check_int("ranks_per_node", ranks_per_node)
             check_choice("two_level, when ranks_per_node is given,", two_level, [True])

@@ -1,17 +1,22 @@
 """One call from a model to a model that trains on all ranks."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import nn
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
 
+from moe_integrations._checks import check_dtype
 from moe_integrations.collectives.dtensors import is_dtensor
 from moe_integrations.collectives.groups import device_of
+from moe_integrations.collectives.half import HALF_DTYPES, HalfHookState, half_hook
 from moe_integrations.layer.base import ShardableLayer, layers_in
 from moe_integrations.parallel.layout import Layout
+from moe_integrations.parallel.replicas import follower_of
 from moe_integrations.parallel.shard import shard_experts
 from moe_integrations.parallel.start import copy_from_rank0, materialize
 from moe_integrations.parallel.state import own_state_dict
@@ -25,6 +30,7 @@ def parallelize(
     *,
     mesh: DeviceMesh | None = None,
     fsdp: bool = False,
+    reduce_dtype: torch.dtype | str | None = None,
     wrapper_options: Mapping[str, Any] | None = None,
     **layout_options: Any,
 ) -> nn.Module:
@@ -35,9 +41,11 @@ def parallelize(
 
     Args:
         fsdp: use FSDP2 instead, in place, for the dense weights and the experts' replicas.
+        reduce_dtype: gradients are averaged in "fp16" or "bf16", which halves their bytes.
         wrapper_options: for DistributedDataParallel or `fully_shard`.
         layout_options: for `shard_experts`.
     """
+    wire = checked_reduce_dtype(reduce_dtype)
     if not fsdp and any(map(is_dtensor, model.parameters())):
         raise ValueError("fsdp is False, but DDP cannot hold the model's DTensors; use fsdp=True")
     layout = shard_experts(model, expert_parallel, expert_slices, mesh=mesh, **layout_options)
@@ -46,11 +54,25 @@ def parallelize(
     if on_meta := [name for name, parameter in model.named_parameters() if parameter.is_meta]:
         raise ValueError(f"{on_meta[0]} is on the meta device; only MoE layers may be")
     if fsdp:
-        return fully_shard_model(model, layout, mesh, dict(wrapper_options or {}))
+        return fully_shard_model(model, layout, mesh, dict(wrapper_options or {}), wire)
     options = {"process_group": ddp_group(model, layout), **(wrapper_options or {})}
     ddp = DistributedDataParallel(model, **options)
     layout.sync_replicas(ddp)
+    if wire is not None:
+        reduce_in_half(ddp, wire)
     return ddp
+
+
+def checked_reduce_dtype(value: torch.dtype | str | None) -> torch.dtype | None:
+    return None if value is None else HALF_DTYPES[check_dtype("reduce_dtype", value, HALF_DTYPES)]
+
+
+def reduce_in_half(ddp: DistributedDataParallel, dtype: torch.dtype) -> None:
+    """Makes `ddp`, and the DDP of the experts' replicas, average gradients in `dtype`."""
+    if ddp.skip_all_reduce_unused_params:
+        raise ValueError("reduce_dtype needs every bucket; use skip_all_reduce_unused_params=False")
+    for wrapper in filter(None, (ddp, follower_of(ddp))):
+        wrapper.register_comm_hook(HalfHookState(wrapper.process_group, dtype), half_hook)
 
 
 def ddp_group(model: nn.Module, layout: Layout) -> ProcessGroup:
@@ -72,11 +94,18 @@ def ddp_group(model: nn.Module, layout: Layout) -> ProcessGroup:
 
 
 def fully_shard_model(
-    model: nn.Module, layout: Layout, mesh: DeviceMesh | None, options: dict[str, Any]
+    model: nn.Module,
+    layout: Layout,
+    mesh: DeviceMesh | None,
+    options: dict[str, Any],
+    reduce_dtype: torch.dtype | None = None,
 ) -> nn.Module:
     """Collective. FSDP2, with units for each layer's experts, each block, and the rest."""
-    from torch.distributed.fsdp import fully_shard  # Slow to import.
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard  # Slow to import.
 
+    if reduce_dtype is not None:
+        policy = options.get("mp_policy", MixedPrecisionPolicy())
+        options = options | {"mp_policy": dataclasses.replace(policy, reduce_dtype=reduce_dtype)}
     for tensor in _dense_tensors(model):
         copy_from_rank0(tensor, layout.group("all"))
     layout.fully_shard_experts(model, **options)

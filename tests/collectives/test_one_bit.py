@@ -1,0 +1,163 @@
+"""The 1-bit all-reduce, against its formulas in one process."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from torch.testing import assert_close
+
+import moe_backends
+from moe_integrations.collectives import OneBitAllReduce
+from moe_integrations.collectives.groups import from_every_rank
+from tests.ranks import run_ranks
+from tests.traffic import traffic
+
+
+def signed(a):
+    return torch.where(a >= 0, 1, -1) * a.square().mean().sqrt()
+
+
+class Transcription:
+    """All workers and servers, in fp64."""
+
+    def __init__(self):
+        self.worker = self.server = 0
+
+    def __call__(self, tensors):
+        """[W, n] -> [n]"""
+        size, numel = tensors.shape
+        if size == 1 or numel == 0:
+            return tensors[0]
+        a = tensors.double() + self.worker
+        sent = torch.stack([signed(row) for row in a])
+        b = sent.mean(0) + self.server
+        result = torch.cat([signed(chunk) for chunk in b.split(8 * math.ceil(numel / 8 / size))])
+        self.worker, self.server = a - sent, b - result
+        return result
+
+
+def inputs(step, size, numel):
+    return torch.randn(size, numel, generator=torch.Generator().manual_seed(step)) + 0.1
+
+
+def pending(states):
+    workers = torch.stack([state["worker_error"] for state in states])
+    return workers.mean(0) + torch.cat([state["server_error"] for state in states])
+
+
+def check_against_the_transcription(rank, size, lengths, group=None):
+    for numel in lengths:
+        reducer, expected, owed = OneBitAllReduce(numel, group), Transcription(), 0
+        for step in range(5):
+            tensors = inputs(step, size, numel) * (step != 0)  # All zeros too.
+            result = reducer(own := tensors[rank].clone())
+            assert torch.equal(own, tensors[rank])
+            assert_close(result, expected(tensors).float())
+            assert all(torch.equal(result, theirs) for theirs in from_every_rank(result, group))
+            owed += tensors.mean(0) - result
+        assert_close(pending(from_every_rank(reducer.state_dict(), group)), owed)
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 4])
+def test_results_and_the_conservation_identity(size):
+    run_ranks(size, check_against_the_transcription, size, [0, 1, 7, 8 * size + 1, 1003])
+
+
+def in_groups(rank):
+    groups = [dist.new_group(ranks) for ranks in ([0, 2], [1, 3])]
+    check_against_the_transcription(rank // 2, 2, [40 + rank % 2], groups[rank % 2])
+    with pytest.raises(ValueError, match="group does not hold this rank"):
+        OneBitAllReduce(1, groups[1 - rank % 2])
+
+
+def test_any_group():
+    run_ranks(4, in_groups)
+
+
+def overflow(rank, size):
+    reducer = OneBitAllReduce(9)  # The third rank serves no element.
+    reducer(torch.randn(9))
+    reducer.worker_error += 1
+    before = reducer.state_dict()
+    for bad in (math.inf, math.nan):
+        tensor = torch.randn(9)
+        tensor[3] = bad if rank == size - 1 else 0
+        assert not reducer(tensor).isfinite().any()
+        assert_close(reducer.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_an_overflow_reaches_all_ranks_and_no_error_buffer(size):
+    run_ranks(size, overflow, size)
+
+
+def resumed(rank, size, states, steps):
+    reducer = OneBitAllReduce(50)
+    if states:
+        reducer.load_state_dict(states if len(states) != size or rank else states[rank])
+    return [reducer(inputs(step, size, 50)[rank]) for step in steps], reducer.state_dict()
+
+
+def test_state_resumes_exactly_and_at_another_size_loses_nothing():
+    states = [state for _, state in run_ranks(2, resumed, 2, None, range(2))]
+    straight = run_ranks(2, resumed, 2, None, range(4))[0][0][2:]
+    assert_close(run_ranks(2, resumed, 2, states, range(2, 4))[0][0], straight, rtol=0, atol=0)
+    assert_close(
+        pending([state for _, state in run_ranks(3, resumed, 3, states, [])]), pending(states)
+    )
+    (result,), left = resumed(0, 1, states, [0])
+    assert_close(result, inputs(0, 1, 50)[0] + pending(states))
+    assert not pending([left]).any()
+    with pytest.raises(ValueError, match="a list of every rank's"):
+        OneBitAllReduce(50).load_state_dict(states[0])
+
+
+class NumpyPacking(moe_backends.Backend):
+    name, device_type, calls = "numpy", "cpu", set()
+
+    def pack_signs(self, x):
+        self.calls.add("pack")
+        return torch.from_numpy(np.packbits(x.numpy() >= 0))
+
+    def unpack_signs(self, bits, n):
+        self.calls.add("unpack")
+        return torch.from_numpy(np.unpackbits(bits.numpy(), count=n)).float() * 2 - 1
+
+
+def with_own_packing(rank):
+    moe_backends.register(NumpyPacking())
+    check_against_the_transcription(rank, 2, [1, 77])
+    assert NumpyPacking.calls == {"pack", "unpack"}
+
+
+def test_a_backend_with_only_the_two_packing_methods_is_used():
+    run_ranks(2, with_own_packing)
+
+
+def usage(rank):
+    tensor = inputs(0, 2, 2**14)[rank].view(128, 128)
+    for like in (tensor.T, tensor.bfloat16(), tensor.double(), tensor.clone().requires_grad_()):
+        expected = OneBitAllReduce(2**14)(like.float().flatten()).view(128, 128).to(like.dtype)
+        with torch.inference_mode():
+            assert torch.equal(OneBitAllReduce(2**14)(like), expected)
+        assert OneBitAllReduce(2**14)(copy := like.detach().clone(), out=copy) is copy
+        assert torch.equal(copy, expected)
+
+    (reducer := OneBitAllReduce(2**14))(tensor)
+    with traffic() as sent:
+        reducer(tensor)
+    assert (sent.calls, sent.bytes) == (2, 2 * (2**14 // 16 + 4))
+    if rank == 0:  # Alone, so a collective would hang.
+        with pytest.raises(ValueError, match="tensor has 3 elements.*needs 4"):
+            OneBitAllReduce(4)(torch.ones(3))
+        for bad in (torch.ones(4).to_sparse(), torch.ones(4).long(), [1.0] * 4):
+            with pytest.raises(TypeError, match="tensor is"):
+                OneBitAllReduce(4)(bad)
+    with pytest.raises(ValueError, match="disagree on numel"):
+        OneBitAllReduce(4 + rank)(torch.ones(4 + rank))
+
+
+def test_shapes_dtypes_bytes_and_bad_input():
+    run_ranks(2, usage)

@@ -1,0 +1,26 @@
+"""Counts what a rank hands to its process groups, from C++ as well as from Python."""
+
+import contextlib
+import math
+from types import SimpleNamespace
+
+import torch
+
+_ITEM_BYTES = {"double": 8, "long int": 8, "float": 4, "int": 4, "unsigned char": 1}
+_ITEM_BYTES |= {"c10::Half": 2, "c10::BFloat16": 2}
+
+
+@contextlib.contextmanager
+def traffic():
+    """After the block, the result has `calls`, and `bytes`, those of the tensors that were sent."""
+    count = SimpleNamespace()
+    with torch.autograd.profiler.profile(record_shapes=True) as profile:
+        yield count
+    events = [e for e in profile.kineto_results.events() if e.name().startswith("gloo:")]
+    sent = [event for event in events if event.name() != "gloo:recv"]
+    count.calls = len(sent)
+    count.bytes = sum(
+        math.prod(shape) * _ITEM_BYTES[dtype]
+        for event in sent
+        for shape, dtype in zip(event.shapes(), event.dtypes(), strict=True)
+    )
