@@ -1,0 +1,64 @@
+"""The SYCL kernels on Intel's OpenCL CPU device. They need icpx, so .ci/sycl runs this file."""
+
+import os
+import warnings
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import moe_backends
+from moe_backends.xpu import sycl
+from tests.backends.test_packing import (  # noqa: F401
+    test_an_overflow_shows_in_the_scale_and_is_not_fed_back,
+    test_bad_arguments,
+    test_error_feedback,
+    test_expansion,
+    test_signs_are_those_of_numpy,
+    test_signs_of_other_dtypes,
+)
+from tests.collectives.test_one_bit import check_against_the_transcription
+from tests.ranks import run_ranks
+
+CPU = torch.device("cpu")
+
+
+def load():
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        return sycl.packer(CPU)
+
+
+@pytest.fixture
+def backend():
+    return load()
+
+
+def all_reduce(rank):
+    moe_backends.register(kernels := load())
+    launched, launch = set(), kernels._launch
+    kernels._launch = lambda name, *arguments: launched.add(name) or launch(name, *arguments)
+    check_against_the_transcription(rank, 2, [0, 1, 7, 17, 1003])
+    return launched
+
+
+def test_a_whole_all_reduce_on_two_ranks(backend):
+    kernels = {"moe_compress_signs", "moe_feed_back", "moe_expand_signs"}
+    assert run_ranks(2, all_reduce) == [kernels, kernels]
+    assert len(list(Path(os.environ["XDG_CACHE_HOME"], "moe-integrations").iterdir())) == 1
+
+
+def test_an_xpu_s_kernels_go_to_torch_s_current_queue(backend, monkeypatch):
+    asked, stream = [], SimpleNamespace(sycl_queue=backend._cpu_queue.value)
+    monkeypatch.setattr(torch.xpu, "current_stream", lambda device: asked.append(device) or stream)
+    x, bits = torch.tensor([1.0, -1, 1]), torch.zeros(1, dtype=torch.uint8)
+    sycl.SyclPacker(backend._library, "xpu")._launch("moe_pack_signs", x, 3, bits)
+    backend._call("moe_wait", backend._cpu_queue)
+    assert (asked, bits.item()) == ([CPU], 0b10100000)
+
+
+def test_kernels_that_are_wrong_are_not_used(backend, monkeypatch):
+    monkeypatch.setattr(sycl.SyclPacker, "feed_back", lambda *_: None)
+    with pytest.warns(UserWarning, match="differ from those of the reference"):
+        assert sycl.packer.__wrapped__(CPU) is None
