@@ -82,4 +82,7 @@ def merged(entries: list[dict[str, Any]]) -> dict[str, Any]:
             for name, state in theirs.items():
                 if name not in known or not (known[name]["values"] or known[name]["tensors"]):
                     known[name] = state
+                else:  # The 1-bit optimizers keep some entries on one replica only.
+                    tensors = known[name]["tensors"] + state["tensors"]
+                    known[name]["tensors"] = list(dict.fromkeys(tensors))
     return {"model": model, "optimizers": optimizers}

@@ -58,6 +58,8 @@ def _optimizer_state(
 ) -> dict[str, Any]:
     """A state dict for `optimizer`. Its empty tensors are added to `tensors`, to be read into."""
     described, state, groups, index = stored.manifest["optimizers"][number], {}, [], 0
+    # The 1-bit optimizers store entries for each replica, and a rank needs few of them.
+    is_needed = getattr(optimizer, "_entry_filter", lambda: lambda *_: True)()
     for group in optimizer.param_groups:
         options = None
         for position, parameter in enumerate(group["params"], index):
@@ -70,7 +72,7 @@ def _optimizer_state(
                     f"{name} was saved in another parameter group of optimizer {number}"
                 )
             options, values = entry["options"], dict(entry["values"])
-            for key in entry["tensors"]:
+            for key in (key for key in entry["tensors"] if is_needed(parameter, key)):
                 where = state_key(number, name, key)
                 values[key] = torch.empty_like(
                     parameter, dtype=stored.tensors[where].properties.dtype

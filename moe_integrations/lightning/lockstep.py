@@ -20,6 +20,7 @@ from moe_integrations.layer.base import layers_in
 from moe_integrations.layer.moe import MoE
 from moe_integrations.lightning.loaders import Filler
 from moe_integrations.lightning.metrics import StepLogs, metrics_of_any_ranks, metrics_unchanged
+from moe_integrations.optim.base import replicas_agree
 from moe_integrations.parallel.attributes import changed
 from moe_integrations.parallel.layout import Layout
 from moe_integrations.parallel.serve import serve_experts
@@ -166,6 +167,8 @@ class Lockstep(pl.Callback):
         """Collective. Code that reads one rank's expert gradients makes dense copies differ."""
         step = self._trainer.global_step
         if step < self._next_drift_check or self._trainer.strategy._ddp_comm_hook:  # Local SGD.
+            return
+        if not replicas_agree(self._trainer.optimizers):
             return
         self._next_drift_check, held = 2 * step, held_experts(self._module)
         dense = (p for p in self._module.parameters() if id(p) not in held and not is_dtensor(p))

@@ -16,16 +16,18 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from moe_integrations._checks import check_choice, check_int
+from moe_integrations._checks import check_choice, check_dtype, check_int
 from moe_integrations.checkpoint import load_checkpoint, save_checkpoint
 from moe_integrations.checkpoint.folder import Stored
 from moe_integrations.collectives.dtensors import is_dtensor, local
 from moe_integrations.collectives.groups import failing_together, from_every_rank, require_same
+from moe_integrations.collectives.wire import WIRE_DTYPES
 from moe_integrations.lightning.callbacks.aux_loss import AuxLoss
 from moe_integrations.lightning.launcher import GatheringLauncher
 from moe_integrations.lightning.loaders import evened, remove_padding
 from moe_integrations.lightning.lockstep import Lockstep, weighted_later
 from moe_integrations.lightning.refusals import refuse_optimizers, refuse_what_cannot_work
+from moe_integrations.optim.base import CompressedOptimizer
 from moe_integrations.parallel import state
 from moe_integrations.parallel.attributes import changed
 from moe_integrations.parallel.clip import clip_grad_norm_
@@ -35,7 +37,12 @@ from moe_integrations.parallel.replicas import follower_of
 from moe_integrations.parallel.shard import shard_experts
 from moe_integrations.parallel.start import materialize
 from moe_integrations.parallel.uneven import rows_in
-from moe_integrations.parallel.wrap import ddp_group, fully_shard_model
+from moe_integrations.parallel.wrap import (
+    checked_reduce_dtype,
+    ddp_group,
+    fully_shard_model,
+    reduce_in_half,
+)
 
 _FOLDER = "moe_sharded_checkpoint"  # In a loaded checkpoint: where its tensors are.
 
@@ -44,8 +51,9 @@ class MoEStrategy(DDPStrategy):
     """Expert parallelism for every `MoE` layer, with the results of one process.
 
     Args:
-        expert_parallel, expert_slices, slice_mode, chunks, two_level, ranks_per_node: the layout,
-            as for `shard_experts`.
+        expert_parallel, expert_slices, slice_mode, chunks, two_level, ranks_per_node,
+            exchange_dtype: the layout, as for `shard_experts`.
+        reduce_dtype: gradients are averaged in "fp16" or "bf16", on any device.
         fsdp: FSDP2 instead of DDP, for the dense weights and the experts' replicas.
         tensor_parallel: runs of this many ranks get the same batches. The module's `device_mesh`
             is then ("dp", "tp"), for `configure_model`.
@@ -66,6 +74,8 @@ class MoEStrategy(DDPStrategy):
         chunks: int = 1,
         two_level: bool = False,
         ranks_per_node: int | None = None,
+        exchange_dtype: str | torch.dtype | None = None,
+        reduce_dtype: str | torch.dtype | None = None,
         fsdp: bool = False,
         tensor_parallel: int = 1,
         checkpoint: str = "full",
@@ -80,6 +90,11 @@ class MoEStrategy(DDPStrategy):
             unused := list(self._ddp_kwargs) + ["ddp_comm_hook"] * bool(self._ddp_comm_hook)
         ):
             raise ValueError(f"fsdp is True, so there is no DDP to take {unused}")
+        if exchange_dtype is not None:
+            check_dtype("exchange_dtype", exchange_dtype, WIRE_DTYPES)
+        self._reduce_dtype = checked_reduce_dtype(reduce_dtype)
+        if self._ddp_comm_hook is not None:
+            check_choice("reduce_dtype, with a ddp_comm_hook,", reduce_dtype, [None])
         self._layout_options: dict[str, Any] = {
             "expert_parallel": expert_parallel,
             "expert_slices": expert_slices,
@@ -87,6 +102,7 @@ class MoEStrategy(DDPStrategy):
             "chunks": chunks,
             "two_level": two_level,
             "ranks_per_node": ranks_per_node,
+            "exchange_dtype": exchange_dtype,
         }
         self._fsdp, self._tensor_parallel = fsdp, tensor_parallel
         self._sharded_checkpoints = checkpoint == "sharded"
@@ -167,6 +183,11 @@ class MoEStrategy(DDPStrategy):
         ]
         super().setup(trainer)
         refuse_optimizers(trainer)
+        for optimizer in self.optimizers:
+            if isinstance(optimizer, CompressedOptimizer) and self.model is not None:
+                optimizer._attach(self.model)
+                # Overflows are spread in `post_backward`, so Lightning may unscale and clip.
+                optimizer._step_supports_amp_scaling = False
 
     def configure_ddp(self) -> None:
         assert self.layout is not None
@@ -179,10 +200,12 @@ class MoEStrategy(DDPStrategy):
             with changed(self, _ddp_kwargs=options):
                 super().configure_ddp()
             self.layout.sync_replicas(self.model)  # type: ignore[arg-type]
+            if self._reduce_dtype is not None:
+                reduce_in_half(self.model, self._reduce_dtype)  # type: ignore[arg-type]
         elif not hasattr(self._module, "unshard"):
             from torch.distributed.fsdp import register_fsdp_forward_method  # Slow to import.
 
-            fully_shard_model(self._module, self.layout, self._mesh, {})
+            fully_shard_model(self._module, self.layout, self._mesh, {}, self._reduce_dtype)
             register_fsdp_forward_method(self._module, "training_step")
 
     def teardown(self) -> None:

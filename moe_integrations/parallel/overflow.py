@@ -1,4 +1,4 @@
-"""With loss scaling, an overflow in one rank's experts must skip the step on every rank."""
+"""With loss scaling, an overflow on one rank must skip the step on every rank."""
 
 import math
 from collections.abc import Sequence
@@ -9,22 +9,22 @@ from torch import nn
 from torch.optim import Optimizer
 
 from moe_integrations.parallel.state import parameters_of
-from moe_integrations.parallel.tensors import held_experts
 from moe_integrations.parallel.uneven import group_of
 
 
 @torch.no_grad()
 def spread_overflow(model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
-    """Collective. If an optimizer's expert gradient is not finite on any rank, one is on all."""
-    if not (held := held_experts(model)):
-        return
+    """Collective. If an optimizer has a gradient that is not finite on any rank, it has on all.
+
+    Experts' gradients differ between ranks, and so do all once a 1-bit optimizer has stopped DDP.
+    """
     device = next(model.parameters()).device
     with_grad = [
         [p for p in parameters_of(optimizer) if p.grad is not None and p.numel()]
         for optimizer in optimizers
     ]
-    experts = ([p.grad for p in parameters if id(p) in held] for parameters in with_grad)
-    largest = [nn.utils.get_total_norm(grads, math.inf).to(device) for grads in experts]  # type: ignore[arg-type]
+    grads = ([p.grad for p in parameters] for parameters in with_grad)
+    largest = [nn.utils.get_total_norm(own, math.inf).to(device) for own in grads]  # type: ignore[arg-type]
     overflows = torch.stack([~norm.isfinite() for norm in largest]).float()
     dist.all_reduce(overflows, group=group_of(model))
     for parameters, overflow in zip(with_grad, overflows, strict=True):

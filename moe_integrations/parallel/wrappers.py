@@ -15,6 +15,7 @@ from moe_integrations.parallel.replicas import follower_of
 from moe_integrations.parallel.tensors import held_experts, local_modules
 
 _checked: "weakref.WeakKeyDictionary[Any, weakref.WeakSet[Any]]" = weakref.WeakKeyDictionary()
+_have_run: "weakref.WeakSet[ExpertLayer]" = weakref.WeakSet()
 
 
 def hide_experts_from_ddp(model: nn.Module) -> None:
@@ -29,6 +30,12 @@ def hide_experts_from_ddp(model: nn.Module) -> None:
     model._ddp_params_and_buffers_to_ignore = sorted(names)  # type: ignore[assignment]
 
 
+def experts_that_differ() -> set[int]:
+    """The ids of the tensors, in any layer that has run, of which other ranks hold other parts."""
+    held = held_experts(nn.ModuleList(_have_run))
+    return {key for key, how in held.items() if how.placement.exchange_size > 1}
+
+
 def refuse_mixed_experts(layer: ExpertLayer, _: object) -> None:
     """A forward pre-hook: raises if a wrapper mixes different experts, or leaves replicas apart."""
     check: Any = torch.compiler.disable(_check) if torch.compiler.is_compiling() else _check
@@ -41,6 +48,7 @@ def _check(layer: ExpertLayer) -> None:
         parameters = [p for p in parameters if p not in common]
     if layer.placement is None or not parameters:
         return
+    _have_run.add(layer)
     needs_sync = layer.placement.replicas > 1 and any(p.requires_grad for p in parameters)
     ddp = DistributedDataParallel._active_ddp_module
     if ddp is not None and layer not in _checked.setdefault(ddp, weakref.WeakSet()):

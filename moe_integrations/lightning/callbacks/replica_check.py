@@ -11,6 +11,7 @@ from torch import Tensor
 from moe_integrations._checks import check_int
 from moe_integrations.collectives.dtensors import is_dtensor
 from moe_integrations.collectives.groups import from_every_rank
+from moe_integrations.optim.base import replicas_agree
 from moe_integrations.parallel.tensors import held_experts
 
 
@@ -31,6 +32,8 @@ class ReplicaCheck(pl.Callback):
             self._check(trainer, pl_module)
 
     def _check(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if not replicas_agree(trainer.optimizers):
+            return
         self._last_step, held = trainer.global_step, held_experts(pl_module)
         own = {
             name: (held[id(p)].part if id(p) in held else None, _fingerprint(p))

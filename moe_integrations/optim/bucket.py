@@ -1,0 +1,140 @@
+"""Parameters that have the same replicas travel in one flat buffer."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from moe_integrations.collectives.groups import rank_in, size_of
+from moe_integrations.collectives.one_bit import OneBitAllReduce
+from moe_integrations.optim.slot import Slot
+
+
+class Replicas(NamedTuple):
+    """The ranks that hold copies of a parameter, and this one's place among them."""
+
+    group: ProcessGroup | None
+    rank: int
+    size: int
+
+    @classmethod
+    def of(cls, group: ProcessGroup | None) -> "Replicas":
+        return cls(group, rank_in(group), size_of(group))
+
+
+ALONE = Replicas(None, 0, 1)
+
+
+class Kind(NamedTuple):
+    """What the parameters of a bucket share."""
+
+    replicas: Replicas
+    in_ddp: bool
+    device: torch.device
+    dtype: torch.dtype
+
+
+class Bucket:
+    """Methods that average or broadcast are collectives of the replicas."""
+
+    def __init__(self, kind: Kind, members: Sequence[tuple[Tensor, Any, Any]]) -> None:
+        """Each member is a parameter, its group and its state."""
+        self.replicas, self.in_ddp = kind.replicas, kind.in_ddp
+        self._shapes = [parameter.shape for parameter, *_ in members]
+        numel = sum(shape.numel() for shape in self._shapes)
+        self._buffer = torch.zeros(numel + len(members), dtype=kind.dtype, device=kind.device)
+        self.flat, self._has_gradient = self._buffer.split([numel, len(members)])
+        wires = zip(members, self.split(self.flat), strict=True)
+        self.slots = [Slot(*member, wire) for member, wire in wires]
+        self._reducer: OneBitAllReduce | None = None
+        self._owed: Tensor | None = None  # The error that a lone replica has from a checkpoint.
+
+    def split(self, flat: Tensor) -> list[Tensor]:
+        """Views of a flat tensor, in the shapes of the parameters."""
+        parts = flat.split([shape.numel() for shape in self._shapes])
+        return [part.view(shape) for part, shape in zip(parts, self._shapes, strict=True)]
+
+    def broadcast_weights(self) -> None:
+        if self.replicas.size > 1:
+            for slot in self.slots:
+                slot.wire.copy_(slot.parameter)
+            dist.broadcast(self._buffer, group=self.replicas.group, group_src=0)
+            for slot in self.slots:
+                slot.parameter.copy_(slot.wire)
+
+    def load_gradients(self, loss_scale: Tensor | None) -> None:
+        """Puts this rank's gradients on the wire, with zeros for those that it lacks."""
+        for slot in self.slots:
+            if (grad := slot.parameter.grad) is None:
+                slot.wire.zero_()
+            else:
+                slot.wire.copy_(grad)
+            slot.active = True
+        if loss_scale is not None:
+            self.flat.div_(loss_scale.to(self.flat.device))
+
+    def average_exactly(self, done_by_ddp: bool) -> None:
+        """Also finds the parameters for which no replica has a gradient."""
+        present = [slot.parameter.grad is not None for slot in self.slots]
+        if self.replicas.size > 1 and not (done_by_ddp and self.in_ddp):
+            self._has_gradient.copy_(torch.tensor(present))
+            dist.all_reduce(self._buffer.div_(self.replicas.size), group=self.replicas.group)
+            present = self._has_gradient.bool().tolist()
+        for slot, active in zip(self.slots, present, strict=True):
+            slot.active = active
+
+    def active_slots(self) -> list[Slot]:
+        return [slot for slot in self.slots if slot.active]
+
+    def advance_moments(self) -> None:
+        for slot in self.active_slots():
+            slot.advance_momentum()
+            slot.advance_variance()
+
+    def average_momentum(self) -> None:
+        """Turns the gradient g on the wire into the replicas' mean of β₁m + (1 - β₁)g, in 1 bit."""
+        for slot in self.slots:
+            slot.wire.lerp_(slot.state["exp_avg"], slot.options["betas"][0])
+            slot.state["step"] += 1
+        self.average_in_one_bit()
+
+    def average_in_one_bit(self) -> None:
+        if self.replicas.size == 1 and self._owed is None:
+            return
+        for slot in self.slots:
+            slot.wire.div_(slot.unit)
+        if self._owed is None:
+            self._reducer = self._reducer or OneBitAllReduce(len(self.flat), self.replicas.group)
+            self._reducer(self.flat, out=self.flat)
+        else:
+            self.flat += self._owed
+            self._owed = None
+        for slot in self.slots:
+            slot.wire.mul_(slot.unit)
+
+    def errors(self) -> tuple[Tensor, Tensor] | None:
+        """Copies of this rank's worker and server errors, both like `flat`, if it has any."""
+        if self._reducer is None:
+            return (
+                None if self._owed is None else (self._owed.clone(), torch.zeros_like(self._owed))
+            )
+        worker = self._reducer.worker_error.clone()
+        server = torch.zeros_like(worker)
+        server[self._reducer.chunk] = self._reducer.server_error
+        return worker, server
+
+    def set_errors(self, worker: Tensor, server: Tensor) -> None:
+        """Any server error outside this rank's chunk becomes worker error."""
+        if self.replicas.size == 1:
+            self._owed = (worker + server).to(self.flat.device)
+            return
+        self._reducer = reducer = OneBitAllReduce(len(self.flat), self.replicas.group)
+        reducer.server_error.copy_(server[reducer.chunk])
+        reducer.worker_error.copy_(worker + self.replicas.size * server)
+        reducer.worker_error[reducer.chunk] = worker[reducer.chunk]
+
+    def forget_errors(self) -> None:
+        self._reducer = self._owed = None
