@@ -3,6 +3,7 @@
 defaults:
   - /lm_schema
   - _self_
+  - /optimizer: adamw
 
 data:
   path: null  # A text file. By default, the reference text that ships with Python.
@@ -25,6 +26,9 @@ optimizer:
 
 trainer:
   devices: null  # By default every GPU, or two CPU ranks.
+  expert_parallel: null  # Ranks with different experts; by default as many as can be. 1 replicates.
+  reduce_dtype: null  # fp16 or bf16, for gradients on the wire.
+  exchange_dtype: null  # bf16 or fp8, for tokens on the wire.
   max_steps: 1000
   precision: 32-true
   gradient_clip_val: 1.0

@@ -2,25 +2,21 @@
 
 import time
 from collections.abc import Callable
-from importlib.resources import files
-from typing import Any, cast
+from typing import Any
 
 import lightning.pytorch as pl
 import torch.distributed as dist
-from omegaconf import OmegaConf
 
 from moe_integrations.lightning import MoEStrategy
-from moe_recipes.lm.config import LMConfig
+from moe_recipes.lm.config import default_config
 from moe_recipes.lm.module import LanguageModel
 from moe_recipes.lm.run import quieten_lightning
 
 
 def measure(steps: int, backend: str) -> None:
     quieten_lightning()
-    recipe = OmegaConf.create(files("moe_configs").joinpath("recipe/lm.yaml").read_text())
-    del cast(Any, recipe)["defaults"]
-    config = cast(LMConfig, OmegaConf.merge(LMConfig, recipe))
-    config.seed, config.model.backend = 0, backend
+    config = default_config()
+    config.model.backend = backend
     trainer = pl.Trainer(
         accelerator="cpu",
         devices=2,

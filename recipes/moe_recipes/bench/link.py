@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
@@ -13,6 +14,12 @@ from typing import Any
 INTERFACE = "link0"
 _ADDRESSES = ("10.99.0.1", "10.99.0.2")  # They exist only inside the namespaces.
 _SECONDS = 900
+_LOOPBACK = ("", "")  # Two nodes that are no namespaces.
+
+
+def nodes_for(megabits: int | None) -> contextlib.AbstractContextManager[Sequence[str]]:
+    """`two_nodes` or, with no speed, this machine twice."""
+    return contextlib.nullcontext(_LOOPBACK) if megabits is None else two_nodes(megabits)
 
 
 @contextlib.contextmanager
@@ -46,10 +53,16 @@ def run_on(nodes: Sequence[str], ranks_per_node: int, module: str, job: dict[str
     size, ranks = len(nodes) * ranks_per_node, []
     shared = {"WORLD_SIZE": size, "MASTER_ADDR": _ADDRESSES[0], "GLOO_SOCKET_IFNAME": INTERFACE}
     shared["TORCH_CPP_LOG_LEVEL"] = "ERROR"  # A namespace has no name service to warn about.
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        shared["MASTER_PORT"] = probe.getsockname()[1]
+    if nodes == _LOOPBACK:
+        shared["MASTER_ADDR"] = "127.0.0.1"
+        shared["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)
     with contextlib.ExitStack() as stack:
         for rank in range(size):
             own = shared | {"RANK": rank, "LOCAL_RANK": rank % ranks_per_node}
-            command = ["ip", "netns", "exec", nodes[rank // ranks_per_node], sys.executable]
+            node = nodes[rank // ranks_per_node]
+            command = ["ip", "netns", "exec", node, sys.executable] if node else [sys.executable]
             process = subprocess.Popen(
                 [*command, "-m", module, json.dumps(job)],
                 env=os.environ | {name: str(value) for name, value in own.items()},

@@ -10,10 +10,12 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
+from moe_integrations.optim import ZeroOneAdam
 from moe_recipes.lm.checkpoint import KEY, describe
 from moe_recipes.lm.config import LMConfig
 from moe_recipes.lm.data import IGNORED, RandomWindows, consecutive_windows, load_bytes
 from moe_recipes.lm.model import Decoder
+from moe_recipes.lm.optimizer import build_optimizer
 
 
 class LanguageModel(pl.LightningModule):
@@ -49,13 +51,7 @@ class LanguageModel(pl.LightningModule):
         self.log("val_loss", self.loss(*batch), batch_size=int((batch[1] != IGNORED).sum()))
 
     def configure_optimizers(self) -> Any:
-        options = self.config.optimizer
-        matrices = [p for p in self.parameters() if p.ndim > 1]
-        vectors = [p for p in self.parameters() if p.ndim <= 1]
-        groups: Any = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
-        optimizer = torch.optim.AdamW(
-            groups, options.lr, betas=(0.9, 0.95), weight_decay=options.weight_decay, fused=True
-        )
+        optimizer = build_optimizer(self.config, self)
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: self.rate(step))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
@@ -65,6 +61,10 @@ class LanguageModel(pl.LightningModule):
         if step <= warmup:
             return (step + 1) / (warmup + 1)
         return 0.55 + 0.45 * math.cos(math.pi * (step - warmup) / (steps - warmup))
+
+    def on_train_end(self) -> None:
+        if isinstance(optimizer := self.trainer.optimizers[0], ZeroOneAdam):
+            optimizer.synchronize()
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint[KEY] = describe(dataclasses.asdict(self.config.model), self.config.data.context)

@@ -20,6 +20,7 @@ from moe_recipes.lm import checkpoint
 from moe_recipes.lm.config import LMConfig
 from moe_recipes.lm.generate import generate
 from moe_recipes.lm.module import LanguageModel
+from moe_recipes.lm.optimizer import build_optimizer
 
 
 def run(config: LMConfig) -> None:
@@ -37,6 +38,7 @@ def run(config: LMConfig) -> None:
         )
     pl.seed_everything(config.seed, verbose=False)
     model, progress = LanguageModel(config), _Progress(last, config.trainer.checkpoint_every)
+    build_optimizer(config, model)  # Bad options are refused before the other ranks start.
     trainer = _trainer(config, progress)
     backend = moe_backends.select(trainer.strategy.root_device, config.model.backend)
     if trainer.is_global_zero:
@@ -73,7 +75,7 @@ def _trainer(config: LMConfig, progress: pl.Callback) -> pl.Trainer:
     return pl.Trainer(
         accelerator="cuda" if gpus else "cpu",
         devices=devices,
-        strategy=MoEStrategy(),
+        strategy=strategy_for(config),
         precision=precision,
         max_steps=config.trainer.max_steps,
         gradient_clip_val=config.trainer.gradient_clip_val,
@@ -84,6 +86,15 @@ def _trainer(config: LMConfig, progress: pl.Callback) -> pl.Trainer:
         logger=False,
         enable_checkpointing=False,
         enable_model_summary=False,
+    )
+
+
+def strategy_for(config: LMConfig) -> MoEStrategy:
+    options = config.trainer
+    return MoEStrategy(
+        options.expert_parallel or "auto",
+        reduce_dtype=options.reduce_dtype,
+        exchange_dtype=options.exchange_dtype,
     )
 
 
@@ -122,6 +133,9 @@ def _check_resume(config: LMConfig) -> int:
     for name, value in saved[checkpoint.KEY]["model"].items():
         if (given := getattr(config.model, name)) != value:
             raise ValueError(f"model.{name} is {given}, but the checkpoint to resume has {value}")
+    used = saved["optimizer_states"][0]["param_groups"][0].get("format", "AdamW").split()[0]
+    if (name := config.optimizer.name) != used:
+        raise ValueError(f"optimizer.name is {name}, but the checkpoint to resume has {used}")
     if (step := saved["global_step"]) >= config.trainer.max_steps:
         raise ValueError(f"the checkpoint is at step {step}; trainer.max_steps must be above that")
     return step

@@ -1,0 +1,2 @@
+name: OneBitAdam
+freeze_step: null  # The last step of AdamW; by default a fifth of the steps.
