@@ -18,7 +18,7 @@ lint: $(VENV)/installed-for-tests
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/clang-format --dry-run --Werror $(KERNELS)
+	$(BIN)/clang-format --dry-run --Werror $(KERNELS) backends/moe_backends/xpu/*.cpp
 
 # The conformance suite on a copy of the kernels that is built with GCC's AddressSanitizer.
 test-asan: $(VENV)/installed-for-tests

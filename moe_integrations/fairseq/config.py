@@ -19,7 +19,7 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _option(default: Any, help: str, most: float = math.inf) -> Any:
+def option(default: Any, help: str, most: float = math.inf) -> Any:
     return field(default=default, metadata={"help": help, "most": most})
 
 
@@ -32,56 +32,56 @@ def _choice(help: str, default: str, *others: str) -> Any:
 
 @dataclass
 class MoEConfig(FairseqDataclass):
-    moe_expert_count: int = _option(8, "experts in a layer, on all ranks together")
+    moe_expert_count: int = option(8, "experts in a layer, on all ranks together")
     # fairseq's parser does not understand `int | None`.
-    moe_freq: Optional[int] = _option(None, "every n-th layer is an MoE; 2 with no frequency given")  # noqa: UP045
-    encoder_moe_freq: int = _option(0, "the same for the encoder; the larger frequency wins")
-    decoder_moe_freq: int = _option(0, "the same for the decoder")
-    moe_expert_ffn_dim: int = _option(0, "an expert's hidden width; 0 is that of the dense layers")
-    alternate_ffn_embed_dim: int = _option(0, "a dense encoder FFN this wide in place of each MoE")
-    alternate_decoder_ffn_embed_dim: int = _option(0, "the same for the decoder")
-    moe_top1_expert: bool = _option(False, "the same as --moe-top-k 1")
+    moe_freq: Optional[int] = option(None, "every n-th layer is an MoE; 2 with no frequency given")  # noqa: UP045
+    encoder_moe_freq: int = option(0, "the same for the encoder; the larger frequency wins")
+    decoder_moe_freq: int = option(0, "the same for the decoder")
+    moe_expert_ffn_dim: int = option(0, "an expert's hidden width; 0 is that of the dense layers")
+    alternate_ffn_embed_dim: int = option(0, "a dense encoder FFN this wide in place of each MoE")
+    alternate_decoder_ffn_embed_dim: int = option(0, "the same for the decoder")
+    moe_top1_expert: bool = option(False, "the same as --moe-top-k 1")
     moe_second_expert_policy: str = _choice("for the second expert", "all", "sampling", "random")
-    moe_normalize_gate_prob_before_dropping: bool = _option(False, "instead of after the drops")
-    moe_eval_capacity_token_fraction: float = _option(
+    moe_normalize_gate_prob_before_dropping: bool = option(False, "instead of after the drops")
+    moe_eval_capacity_token_fraction: float = option(
         0.0, "in evaluation, an expert's capacity as a share of the tokens; 0 is as in training"
     )
-    moe_batch_prioritized_routing: bool = _option(False, "confident tokens get their seats first")
+    moe_batch_prioritized_routing: bool = option(False, "confident tokens get their seats first")
     moe_normalize_expert_grad: str = _choice(
         "what divides the experts' gradients", "world_size", "sqrt_world_size"
     )
-    moe_gate_loss_wt: float = _option(0.01, "the balance loss's weight, with any criterion")
+    moe_gate_loss_wt: float = option(0.01, "the balance loss's weight, with any criterion")
     moe_gate_loss_combine_method: str = _choice("over the layers", "sum", "average")
     moe_gate_loss_transform: str = _choice("of the combined balance loss", "none", "neg_log")
-    moe_eom: float = _option(0.0, "the chance that an expert's output for a token is masked", 1)
-    moe_fom: float = _option(0.0, "the chance that the layer's output for a token is masked", 1)
-    moe_gating_use_fp32: bool = _option(False, "always so")
-    use_moe_pad_mask: bool = _option(False, "always so: padding is never routed")
-    record_a2a_perf_stats: bool = _option(False, "log the host's time in the exchange")
-    dummy_a2a: bool = _option(False, "refused, since it trains wrong weights")
+    moe_eom: float = option(0.0, "the chance that an expert's output for a token is masked", 1)
+    moe_fom: float = option(0.0, "the chance that the layer's output for a token is masked", 1)
+    moe_gating_use_fp32: bool = option(False, "always so")
+    use_moe_pad_mask: bool = option(False, "always so: padding is never routed")
+    record_a2a_perf_stats: bool = option(False, "log the host's time in the exchange")
+    dummy_a2a: bool = option(False, "refused, since it trains wrong weights")
 
-    moe_top_k: int = _option(2, "experts for a token")
-    moe_capacity_factor: float = _option(0.0, "0 is dropless")
+    moe_top_k: int = option(2, "experts for a token")
+    moe_capacity_factor: float = option(0.0, "0 is dropless")
     moe_activation: str = _choice("the experts' activation", "dense", *ACTIVATIONS)
-    moe_shared_ffn_dim: int = _option(0, "adds an expert of this width that every token takes")
+    moe_shared_ffn_dim: int = option(0, "adds an expert of this width that every token takes")
     moe_router: str = _choice("how tokens are scored", "softmax", "sigmoid", "cosine")
     moe_router_choice: str = _choice("the rule", "top_k", "group_limited", "expert_choice")
-    moe_router_groups: int = _option(1, "for group_limited: runs of experts")
-    moe_router_top_groups: int = _option(1, "for group_limited: the groups that a token may use")
-    moe_router_scale: float = _option(1.0, "multiplies the routing weights")
-    moe_router_noise: float = _option(0.0, "the deviation of noise on the logits, in training")
-    moe_router_bias_rate: float = _option(0.0, "above 0, balances with a selection bias")
+    moe_router_groups: int = option(1, "for group_limited: runs of experts")
+    moe_router_top_groups: int = option(1, "for group_limited: the groups that a token may use")
+    moe_router_scale: float = option(1.0, "multiplies the routing weights")
+    moe_router_noise: float = option(0.0, "the deviation of noise on the logits, in training")
+    moe_router_bias_rate: float = option(0.0, "above 0, balances with a selection bias")
     moe_balance_loss: str = _choice("the formula", "switch", "gshard", "load_importance")
     moe_balance_scope: str = _choice("its tokens", "global", "rank", "sequence", "step")
-    moe_z_loss_wt: float = _option(0.0, "the router z-loss's weight")
-    moe_backend: str = _option("auto", "the kernels; `moe doctor` lists them")
+    moe_z_loss_wt: float = option(0.0, "the router z-loss's weight")
+    moe_backend: str = option("auto", "the kernels; `moe doctor` lists them")
 
-    moe_expert_parallel: int = _option(0, "ranks that hold different experts; 0 picks the count")
-    moe_expert_slices: int = _option(1, "ranks that share each expert")
+    moe_expert_parallel: int = option(0, "ranks that hold different experts; 0 picks the count")
+    moe_expert_slices: int = option(1, "ranks that share each expert")
     moe_slice_mode: str = _choice("what travels between slices", "auto", "model", "data")
-    moe_chunks: int = _option(1, "tokens travel in this many pieces")
-    moe_two_level: bool = _option(False, "a token crosses to each node once")
-    moe_per_rank_checkpoints: bool = _option(False, "each rank saves a file, and nothing is joined")
+    moe_chunks: int = option(1, "tokens travel in this many pieces")
+    moe_two_level: bool = option(False, "a token crosses to each node once")
+    moe_per_rank_checkpoints: bool = option(False, "each rank saves a file, and nothing is joined")
 
     @property
     def top_k(self) -> int:
@@ -96,7 +96,7 @@ class MoEConfig(FairseqDataclass):
 
 def read_config(args: Any) -> MoEConfig:
     """The checked flags of a model's namespace, dataclass or Hydra node."""
-    names = {option.name for option in fields(MoEConfig)} - {"_name"}
+    names = {entry.name for entry in fields(MoEConfig)} - {"_name"}
     for key in map(str, args) if isinstance(args, DictConfig) else ():
         if "moe" in key and key not in names:
             raise Refused(f"model.{key} is not an option; `--help` lists them, with dashes")
@@ -104,8 +104,8 @@ def read_config(args: Any) -> MoEConfig:
     if given.get("moe_eval_capacity_token_fraction", 0) < 0:  # The branch's way to say 0.
         given["moe_eval_capacity_token_fraction"] = 0.0
     config = MoEConfig(**given)
-    for option in fields(MoEConfig):
-        _check_value(flag(option.name), getattr(config, option.name), option.metadata)
+    for entry in fields(MoEConfig):
+        _check_value(flag(entry.name), getattr(config, entry.name), entry.metadata)
     _check_combinations(config)
     return config
 

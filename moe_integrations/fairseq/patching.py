@@ -10,6 +10,7 @@ from fairseq.trainer import Trainer
 from moe_integrations.fairseq.layer import moe_layers
 
 Stock = Callable[..., Any]
+ONE_BIT_OPTIMIZERS = ("onebit_adam", "onebit_lamb", "zero_one_adam")
 
 
 def patch(
@@ -38,6 +39,10 @@ def has_experts(trainer: Trainer, *_: Any, **__: Any) -> bool:
 
 def is_sharded(trainer: Trainer, *_: Any, **__: Any) -> bool:
     return trainer.data_parallel_world_size > 1 and has_experts(trainer)
+
+
+def compresses(trainer: Trainer, *_: Any, **__: Any) -> bool:
+    return getattr(trainer.cfg.optimizer, "_name", None) in ONE_BIT_OPTIMIZERS
 
 
 def module_with(module: ModuleType, **changes: Any) -> ModuleType:

@@ -92,9 +92,12 @@ class CompressedOptimizer(Optimizer):
         options.check_group(group := self.param_groups.pop(), self.defaults)
         self.param_groups.append(group)
         if "replicas" in param_group:
-            given = ALONE if replicas is None else Replicas.of(replicas)
-            self._given_replicas |= dict.fromkeys(group["params"], given)
+            self._place(group["params"], replicas)
         self._spread = None
+
+    def _place(self, parameters: list[Tensor], replicas: ProcessGroup | None) -> None:
+        given = ALONE if replicas is None else Replicas.of(replicas)
+        self._given_replicas |= dict.fromkeys(parameters, given)
 
     def _attach(self, model: nn.Module) -> None:
         """From now on it knows the experts of `model`, and takes over from its DDP wrapper."""

@@ -95,6 +95,7 @@ def test_each_router_learns_on_two_ranks(trained, flags):
         ("--zero-sharding os", "--zero-sharding"),
         ("--decoder-layerdrop 0.1 --distributed-world-size 2", "--decoder-layerdrop"),
         ("--optimizer adafactor --distributed-world-size 2", "--optimizer adafactor"),
+        ("--optimizer onebit_adam --amp", "--amp"),
         ("--moe-top-k 5", "--moe-top-k"),
         ("--moe-eom 2", "--moe-eom"),
         ("--moe-router best", "--moe-router"),

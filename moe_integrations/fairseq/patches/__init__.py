@@ -3,6 +3,7 @@
 from moe_integrations.fairseq.patches import (  # noqa: F401
     aux_loss,
     checkpoints,
+    compression,
     gradients,
     rank_files,
     refusals,

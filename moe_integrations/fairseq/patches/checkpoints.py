@@ -9,7 +9,7 @@ from fairseq.trainer import Trainer
 
 from moe_integrations.fairseq.config import Refused
 from moe_integrations.fairseq.layer import moe_layers
-from moe_integrations.fairseq.patching import Stock, has_experts, is_sharded, patch
+from moe_integrations.fairseq.patching import Stock, compresses, has_experts, is_sharded, patch
 from moe_integrations.layer.shard_state import SHARD_KEY
 from moe_integrations.parallel import state as whole
 from moe_integrations.parallel.attributes import changed
@@ -18,6 +18,15 @@ from moe_integrations.parallel.tensors import Held, held_experts
 KEY, VERSION = "moe_integrations", 1  # Our entry in a checkpoint's extra_state.
 
 _stock_state_dict = Trainer.state_dict
+
+
+def _is_ours(trainer: Trainer, *_: Any, **__: Any) -> bool:
+    return has_experts(trainer) or compresses(trainer)
+
+
+def _is_spread(trainer: Trainer, *_: Any, **__: Any) -> bool:
+    """Whether the other ranks have state that rank 0 lacks: experts, or error feedback."""
+    return trainer.data_parallel_world_size > 1 and _is_ours(trainer)
 
 
 def own_state(trainer: Trainer) -> dict[str, Any]:
@@ -39,11 +48,11 @@ def _held_by_optimizer(trainer: Trainer) -> dict[int, Held]:
     return {id(copy): held[id(parameter)] for parameter, copy in pairs if id(parameter) in held}
 
 
-@patch(Trainer, "state_dict", when=has_experts)
+@patch(Trainer, "state_dict", when=_is_ours)
 def _gather_experts(_: Stock, trainer: Trainer) -> dict[str, Any]:
     """Collective. Only rank 0 gets the experts."""
     state, model = own_state(trainer), trainer.get_model()
-    if not is_sharded(trainer):
+    if not _is_spread(trainer):
         return state
     state["model"], extra = whole.full_state_dict(model), state["extra_state"]
     for key in ("ema", "ema_fp32_params"):
@@ -55,7 +64,7 @@ def _gather_experts(_: Stock, trainer: Trainer) -> dict[str, Any]:
     return state
 
 
-@patch(checkpoint_utils, "save_checkpoint", when=lambda cfg, trainer, *_: is_sharded(trainer))
+@patch(checkpoint_utils, "save_checkpoint", when=lambda cfg, trainer, *_: _is_spread(trainer))
 def _gather_before_saving(stock: Stock, cfg: Any, trainer: Trainer, *args: Any) -> Any:
     """Only rank 0 knows whether a file is due, so the others cannot wait to be asked."""
     if cfg.no_save:
@@ -66,7 +75,7 @@ def _gather_before_saving(stock: Stock, cfg: Any, trainer: Trainer, *args: Any) 
         return stock(cfg, trainer, *args)
 
 
-@patch(Trainer, "save_checkpoint", when=is_sharded)
+@patch(Trainer, "save_checkpoint", when=_is_spread)
 def _crash_alone(stock: Stock, trainer: Trainer, filename: str, extra_state: Any) -> Any:
     """A rank that crashes may be the only one, so crash.pt has no other rank's experts."""
     if os.path.basename(filename) != "crash.pt":
@@ -100,7 +109,7 @@ def _average_no_marks(stock: Stock, trainer: Trainer) -> None:
         trainer._ema.skip_keys |= {name for name in names if name.endswith(SHARD_KEY)}
 
 
-@patch(Trainer, "load_checkpoint", when=has_experts)
+@patch(Trainer, "load_checkpoint", when=_is_ours)
 def _resume_at_the_same_batch(stock: Stock, trainer: Trainer, *args: Any, **kwargs: Any) -> Any:
     """The place in an epoch is counted in batches of one rank, and the ranks take them in turn."""
     extra = stock(trainer, *args, **kwargs)

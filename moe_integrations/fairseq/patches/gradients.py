@@ -33,10 +33,14 @@ def _count_experts_in_norm(_: Stock, trainer: Trainer, clip_norm: float) -> Tens
     layout: Any = layout_of(trainer.get_model())
 
     def with_experts(dense: Tensor) -> Tensor:
-        grads = (p.grad for p in experts_among(trainer.optimizer.params) if p.grad is not None)
-        norms = [dense.new_zeros(()), *(g.norm(dtype=torch.float32) for g in grads)]
-        return dense.hypot(norm_over([layout.group("exchange")], torch.stack(norms).norm(), 2.0))
+        return dense.hypot(norm_over([layout.group("exchange")], expert_norm(trainer, dense), 2.0))
 
     if trainer.cfg.common.amp:  # torch's scaler looks at each rank's gradients instead.
         spread_overflow(trainer.get_model(), [trainer.optimizer.optimizer])
     return trainer.optimizer.clip_grad_norm(clip_norm, aggregate_norm_fn=with_experts)
+
+
+def expert_norm(trainer: Trainer, like: Tensor) -> Tensor:
+    """Of this rank's experts' gradients."""
+    grads = (p.grad for p in experts_among(trainer.optimizer.params) if p.grad is not None)
+    return torch.stack([like.new_zeros(()), *(g.norm(dtype=torch.float32) for g in grads)]).norm()

@@ -10,24 +10,33 @@ from torch.multiprocessing import ProcessRaisedException
 
 from moe_integrations.fairseq.config import Refused, read_config
 from moe_integrations.fairseq.models import WithExperts
-from moe_integrations.fairseq.patching import Stock, patch
+from moe_integrations.fairseq.patching import ONE_BIT_OPTIMIZERS, Stock, patch
 
 _NOT_ELEMENT_WISE = ("adafactor", "composite", "cpu_adam", "lamb")
 
 
-def refuse_flags(cfg: Any) -> None:
-    ranks, optimizer = cfg.distributed_training, utils.safe_getattr(cfg.optimizer, "_name")
-    never = {
+def _other_parallelism(cfg: Any) -> dict[str, Any]:
+    """Whether each such flag is given."""
+    ranks = cfg.distributed_training
+    return {
         f"--ddp-backend {ranks.ddp_backend}": ranks.ddp_backend in ("fully_sharded", "slowmo"),
         "--use-bmuf": cfg.optimization.use_bmuf,
         f"--zero-sharding {ranks.zero_sharding}": ranks.zero_sharding != "none",
         "--model-parallel-size": cfg.common.model_parallel_size > 1,
         "--pipeline-model-parallel": ranks.pipeline_model_parallel,
-        "--quantization-config-path": cfg.common.quantization_config_path,
         "--tpu": cfg.common.tpu,
     }
-    if given := next(filter(never.get, never), None):
-        raise Refused(f"{given} does not work with an MoE architecture")
+
+
+def _refuse(flags: dict[str, Any], reason: str) -> None:
+    if given := next(filter(flags.get, flags), None):
+        raise Refused(f"{given} {reason}")
+
+
+def refuse_flags(cfg: Any) -> None:
+    optimizer = utils.safe_getattr(cfg.optimizer, "_name")
+    quantizing = {"--quantization-config-path": cfg.common.quantization_config_path}
+    _refuse(_other_parallelism(cfg) | quantizing, "does not work with an MoE architecture")
     only_alone = {
         # Ranks would drop different layers, and wait for each other.
         "--encoder-layerdrop": utils.safe_getattr(cfg.model, "encoder_layerdrop"),
@@ -35,8 +44,18 @@ def refuse_flags(cfg: Any) -> None:
         # Its step or its state would depend on which experts a rank holds.
         f"--optimizer {optimizer}": optimizer in _NOT_ELEMENT_WISE,
     }
-    if ranks.distributed_world_size > 1 and (given := next(filter(only_alone.get, only_alone), "")):
-        raise Refused(f"{given} works with an MoE architecture only in one process")
+    if cfg.distributed_training.distributed_world_size > 1:
+        _refuse(only_alone, "works with an MoE architecture only in one process")
+
+
+def _refuse_for_compression(cfg: Any) -> None:
+    others = {
+        "--amp": cfg.common.amp,
+        "--memory-efficient-fp16": cfg.common.memory_efficient_fp16,
+        "--memory-efficient-bf16": cfg.common.memory_efficient_bf16,
+        "--moe-per-rank-checkpoints": utils.safe_getattr(cfg.model, "moe_per_rank_checkpoints"),
+    }
+    _refuse(_other_parallelism(cfg) | others, "does not work with a 1-bit optimizer")
 
 
 @patch(distributed_utils, "call_main")
@@ -47,6 +66,8 @@ def _refuse_in_one_line(stock: Stock, cfg: Any, *args: Any, **kwargs: Any) -> No
         if issubclass(model, WithExperts):
             read_config(cfg.model)
             refuse_flags(cfg)
+        if utils.safe_getattr(cfg.optimizer, "_name") in ONE_BIT_OPTIMIZERS:
+            _refuse_for_compression(cfg)
         stock(cfg, *args, **kwargs)
     except Refused as error:
         sys.exit(f"{command}: {error}")
