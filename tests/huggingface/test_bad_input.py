@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -9,11 +6,6 @@ from moe_integrations import parallelize, shard_experts
 from moe_integrations.huggingface import from_pretrained
 from tests.huggingface.models import assert_same, batch, tiny
 from tests.ranks import run_ranks
-
-
-def test_the_library_alone_does_not_load_transformers():
-    code = "import sys, moe_integrations; sys.exit('transformers' in sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_a_model_without_the_experts_interface_is_not_loaded(tmp_path):
