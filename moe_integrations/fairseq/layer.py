@@ -136,3 +136,10 @@ def _router(config: MoEConfig, dim: int) -> Router:
 def moe_layers(model: object) -> list[MoELayer]:
     """The layers of a model, wrapped or not. Some criteria are given a stand-in for one."""
     return list(layers_in(model, MoELayer).values()) if isinstance(model, nn.Module) else []
+
+
+def tag_experts(model: nn.Module) -> None:
+    """fairseq counts parameters with this tag apart, and neither averages nor measures them."""
+    for layer in moe_layers(model):
+        for parameter in layer.experts.parameters():
+            parameter.expert = True  # type: ignore[attr-defined]

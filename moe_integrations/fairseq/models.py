@@ -16,7 +16,7 @@ from torch import nn
 from moe_integrations.collectives.groups import size_of
 from moe_integrations.fairseq.blocks import DecoderBlock, EncoderBlock
 from moe_integrations.fairseq.config import MoEConfig, Refused, flag, read_config
-from moe_integrations.fairseq.layer import MoELayer
+from moe_integrations.fairseq.layer import MoELayer, tag_experts
 from moe_integrations.fairseq.patching import Stock, patch
 from moe_integrations.parallel.start import materialize
 
@@ -43,6 +43,7 @@ class WithExperts:
             raise Refused(f"the --moe-* flags do not fit: {error}") from error
         if size_of(None) == 1:  # Else the trainer does this after sharding, or a checkpoint does.
             materialize(model, torch.device("cpu"), None)
+        tag_experts(model)
         return model
 
 

@@ -12,13 +12,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from moe_integrations.collectives.groups import size_of
 from moe_integrations.fairseq.config import MoEConfig, Refused
-from moe_integrations.fairseq.layer import moe_layers
+from moe_integrations.fairseq.layer import moe_layers, tag_experts
 from moe_integrations.fairseq.patches.refusals import refuse_flags
 from moe_integrations.fairseq.patching import Stock, patch
 from moe_integrations.parallel.layout import Layout
 from moe_integrations.parallel.shard import shard_experts
 from moe_integrations.parallel.start import materialize
-from moe_integrations.parallel.tensors import held_experts
 
 
 def layout_of(model: nn.Module) -> Layout | None:
@@ -43,6 +42,9 @@ def _shard(
             _spread(model, config)
         elif config.moe_expert_parallel > 1 or config.moe_expert_slices > 1:
             raise ValueError("there is one rank; raise --distributed-world-size")
+        else:
+            for parameter in experts_among(model.parameters()):
+                del parameter.expert  # In one process they are parameters like any other.
     except ValueError as error:
         raise Refused(f"--moe-expert-parallel and --moe-expert-slices: {error}") from error
     stock(trainer, cfg, task, model, *args, **kwargs)
@@ -58,10 +60,7 @@ def _spread(model: nn.Module, config: MoEConfig) -> None:
         two_level=config.moe_two_level,
     )
     materialize(model, torch.device("cpu"), layout.group("all"))
-    held = held_experts(model)
-    for parameter in model.parameters():
-        if id(parameter) in held:
-            parameter.expert = True  # type: ignore[attr-defined]
+    tag_experts(model)  # Allocating has cleared the tags.
     if config.moe_normalize_expert_grad == "sqrt_world_size":
         # The branch counts the ranks with different experts in its one layout, so we do as well.
         factor = math.sqrt(min(len(layout.ranks), config.moe_expert_count))
