@@ -1,5 +1,9 @@
 # fairseq-hydra-train --config-dir "$(moe setup fairseq --path configs)" \
 #   --config-name moe_translation task.data=DATA_BIN
+hydra:
+  run:
+    dir: .  # So that relative paths mean what they do in fairseq-train.
+
 common:
   log_format: simple
 

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import pickle
 import re
 from collections import defaultdict
 from pathlib import Path
@@ -24,7 +25,12 @@ _NAMES = {
     "fc2.bias": "bias_out",
 }
 # What the branch did with no flag for it, or with none given.
-_ITS_RULES = {"moe_capacity_factor": 1.0, "moe_balance_loss": "gshard", "moe_balance_scope": "rank"}
+_ITS_RULES = {
+    "moe_capacity_factor": 1.0,
+    "moe_balance_loss": "gshard",
+    "moe_balance_scope": "rank",
+    "moe_expert_ffn_dim": 0,  # It takes this flag, and never reads it.
+}
 _ITS_DEFAULTS = {"moe_second_expert_policy": "sampling", "moe_eval_capacity_token_fraction": 0.25}
 
 
@@ -45,7 +51,13 @@ def read_branch_checkpoint(path: Path) -> dict[str, Any]:
 def _read(file: str) -> dict[str, Any]:
     if not Path(file).is_file():
         raise ValueError(f"{file!r} is missing; a checkpoint needs -shared.pt and each -rank-N.pt")
-    return load_plain_data(file, map_location="cpu")
+    try:
+        state = load_plain_data(file, map_location="cpu")
+    except (RuntimeError, EOFError, pickle.UnpicklingError) as error:
+        raise ValueError(f"{file!r} is damaged, or holds more than tensors and flags") from error
+    if not isinstance(state, dict) or not state.get("model") or not state.get("cfg"):
+        raise ValueError(f"{file!r} is not a fairseq checkpoint with weights and a cfg")
+    return state
 
 
 def _stacked_experts(stem: str, total: int) -> dict[str, Tensor]:

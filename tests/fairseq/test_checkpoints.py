@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.fairseq.commands import MOE, assert_same_weights, call, load, run, translations
+from tests.fairseq.commands import LM, MOE, assert_same_weights, call, load, run, translations
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 STATE = "--momentum 0.9 --lr 0.1 --store-ema --ema-fp32 --ema-decay 0.5 --max-epoch 2"
@@ -73,6 +73,15 @@ def test_a_broken_set_of_rank_files_is_named(trained, pairs, tmp_path, fault, me
     file.unlink() if fault == "lost" else torch.save(state, file)
     output = run("train", pairs, MOE, STATE, "--save-dir", tmp_path, ranks=2, fails=True)
     assert message in output
+
+
+def test_a_resume_finds_the_later_kind_of_file(trained, pairs, tmp_path):
+    folder, flags = tmp_path / "en.pt.run", f"{MOE} {STATE} --save-dir"
+    shutil.copytree(trained(f"{STATE} {PER_RANK} --max-update 2", 4)[0], folder)
+    named = "--restore-file", folder / "checkpoint_last.pt"
+    again = run("train", pairs, flags, folder, *named, "--reset-optimizer --max-update 1")
+    assert "Loaded checkpoint" in again
+    assert "@ 1 updates)" in run("train", pairs, flags, folder, "--max-update 2")
 
 
 def test_adams_fp32_state_survives_half_precision(trained, pairs, tmp_path):
@@ -145,10 +154,14 @@ def _as_the_branch_saves(state, stem, ranks):
                 held[rank][f"{layer}.experts.{slot}.{names[name]}"] = tensor[expert]
         if not name:
             shared[key.replace(".router.", ".gate.wg.")] = tensor
-    model = {k: v for k, v in vars(state["cfg"]["model"]).items() if not k.startswith("moe_")}
-    model |= {"_name": "transformer", "arch": "transformer", "moe_freq": 2, "moe_expert_count": 4}
+    model = state["cfg"]["model"]
+    is_lm = isinstance(model, dict)
+    name = "transformer_lm" if is_lm else "transformer"
+    model = {k: v for k, v in (model if is_lm else vars(model)).items() if not k.startswith("moe_")}
+    model |= {"_name": name, "arch": name, "moe_freq": 2, "moe_expert_count": 4}
     model |= {"moe_second_expert_policy": "all", "moe_eval_capacity_token_fraction": 1.0}
-    state["cfg"]["model"] = argparse.Namespace(**model)
+    model |= {"moe_expert_ffn_dim": 7}
+    state["cfg"]["model"] = model if is_lm else argparse.Namespace(**model)
     state["cfg"]["task"]["pad_to_fixed_length"] = False
     state["cfg"]["criterion"] |= {"_name": "moe_cross_entropy", "moe_gate_loss_wt": 0.01}
     del state["extra_state"]["moe_integrations"]
@@ -175,3 +188,16 @@ def test_the_branchs_files_convert(trained, pairs, tmp_path, ranks):
     assert translations(ours) == translations(theirs)
     (tmp_path / "old-rank-1.pt").unlink()
     assert "old-rank-1.pt' is missing" in call(_moe_checkpoint, tmp_path / "old", tmp_path / "b.pt")
+    (tmp_path / "old-shared.pt").write_bytes(b"PK cut short")
+    assert "is damaged" in call(_moe_checkpoint, tmp_path / "old", tmp_path / "b.pt")
+
+
+def test_the_branchs_language_model_converts(sentences, tmp_path):
+    flags = f"{LM} --arch transformer_lm_moe --moe-expert-count 4 --max-update 1 --save-dir"
+    run("train", sentences, flags, tmp_path)
+    _as_the_branch_saves(load(tmp_path), tmp_path / "old", 4)
+    assert call(_moe_checkpoint, tmp_path / "old", tmp_path / "new.pt") is None
+    evaluate = "eval-lm", sentences, "--cpu --tokens-per-sample 12 --path"
+    ours, theirs = (run(*evaluate, tmp_path / name) for name in ("new.pt", "checkpoint_last.pt"))
+    assert ours.rpartition("Loss")[2] == theirs.rpartition("Loss")[2] != ours
+    assert "from-fairseq" in run(*evaluate, tmp_path / "old-rank-0.pt", fails=True).splitlines()[-1]

@@ -26,7 +26,15 @@ def test_it_goes_from_text_to_bleu_on_two_ranks(fairseq, text, tmp_path):
     assert (folder / "translations.txt").read_text().count("\n") == 4
     experts = load(folder / "checkpoints" / "last.ckpt")["model"]
     assert experts["decoder.layers.0.moe_layer.experts.w_in"].shape == (4, 8, 16)
-    assert "holds a run" in launch(*command, fails=True)
+
+
+def test_it_leaves_a_folders_own_data_alone(fairseq, text, tmp_path):
+    (tmp_path / "data-bin").mkdir()
+    paths = f"data.path={text} output_dir={tmp_path}"
+    assert "holds a run's data-bin" in launch(
+        BIN / "moe-train", "recipe=translation", paths, fails=True
+    )
+    assert [path.name for path in tmp_path.iterdir()] == ["data-bin"]
 
 
 def corpus(folder, encoding="utf-8", newline="\n", end="\n", case=str.lower, lines=LINES):

@@ -188,6 +188,7 @@ def test_eval_bleu_finishes_on_uneven_ranks_with_the_bleu_of_one(trained, pairs)
     assert logged(together, "valid")["bleu"] == logged(alone, "valid")["bleu"] > 0
     assert (folder / "checkpoint_best.pt").exists()
     best = "--path", folder / "checkpoint_best.pt", "--batch-size 4 --log-format json"
+    best += ("--task translation --required-batch-size-multiple 1",)
     again = logged(run("validate", pairs, *best, ranks=2), "valid")
     assert again["loss"] == pytest.approx(logged(alone, "valid")["loss"], abs=2e-3)
 

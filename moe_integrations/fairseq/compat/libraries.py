@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from fairseq import checkpoint_utils
+from fairseq import checkpoint_utils, utils
 from fairseq.data import data_utils, language_pair_dataset, token_block_dataset
 from fairseq.dataclass import utils as dataclass_utils
 from fairseq.distributed import utils as distributed_utils
@@ -45,6 +45,14 @@ def _broadcast_any_object(_: Stock, obj: Any, src_rank: int, group: Any, dist_de
     return box[0]
 
 
+@patch(distributed_utils, "all_gather_list")
+def _gather_any_object(_: Stock, data: Any, group: Any = None, max_size: int = 0) -> list[Any]:
+    """The stock one has a buffer on the GPU, of a fixed size."""
+    gathered = [None] * dist.get_world_size(group)
+    dist.all_gather_object(gathered, utils.move_to_cpu(data), group)
+    return gathered
+
+
 @patch(transformer_layer.TransformerEncoderLayerBase, "__init__")
 def _no_fast_path(stock: Stock, layer: Any, *args: Any, **kwargs: Any) -> None:
     """It calls a private operator of torch, whose arguments have changed."""
@@ -78,4 +86,4 @@ warnings.filterwarnings(
 )
 warnings.filterwarnings("ignore", "Support for mismatched key_padding_mask")
 warnings.filterwarnings("ignore", module=r"hydra\.|fairseq_cli\.hydra_train")
-warnings.filterwarnings("ignore", category=FutureWarning, module=r"fairseq\.")
+warnings.filterwarnings("ignore", category=FutureWarning, module=r"(moe_integrations\.)?fairseq\.")

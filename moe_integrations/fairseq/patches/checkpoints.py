@@ -1,6 +1,7 @@
 """A checkpoint is one ordinary file, as one process would have written it."""
 
 import os
+import re
 from typing import Any
 
 from fairseq import checkpoint_utils
@@ -124,4 +125,8 @@ def read_one_file(stock: Stock, path: str, *args: Any, **kwargs: Any) -> dict[st
     state = stock(path, *args, **kwargs)
     if (version := state["extra_state"].get(KEY, {}).get("version", VERSION)) > VERSION:
         raise Refused(f"{path!r} has format {version}; upgrade moe-integrations to read it")
+    if any(
+        re.search(r"\.moe_layer\.(gate\.wg|experts\.0)\.", key) for key in state.get("model", ())
+    ):
+        raise Refused(f"{path!r} is of fairseq's moe branch; run `moe checkpoint from-fairseq`")
     return state

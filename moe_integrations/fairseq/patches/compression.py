@@ -31,9 +31,9 @@ def _only_measure(_: Stock, trainer: Trainer, clip_norm: float) -> Tensor:
     layout, ranks = layout_of(trainer.get_model()), trainer.data_parallel_world_size
 
     def over_ranks(dense: Tensor) -> Tensor:
-        square = dense.square() / ranks
+        square = dense.to(trainer.device).square() / ranks
         if layout:
-            square += expert_norm(trainer, dense).square() / layout.replicas
+            square += expert_norm(trainer).square() / layout.replicas
         if ranks > 1:
             dist.all_reduce(square)
         return square.sqrt()

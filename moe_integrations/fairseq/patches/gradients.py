@@ -33,14 +33,16 @@ def _count_experts_in_norm(_: Stock, trainer: Trainer, clip_norm: float) -> Tens
     layout: Any = layout_of(trainer.get_model())
 
     def with_experts(dense: Tensor) -> Tensor:
-        return dense.hypot(norm_over([layout.group("exchange")], expert_norm(trainer, dense), 2.0))
+        experts = norm_over([layout.group("exchange")], expert_norm(trainer), 2.0)
+        return experts.hypot(dense.to(experts))  # With --cpu too, fairseq's is on any GPU.
 
     if trainer.cfg.common.amp:  # torch's scaler looks at each rank's gradients instead.
         spread_overflow(trainer.get_model(), [trainer.optimizer.optimizer])
     return trainer.optimizer.clip_grad_norm(clip_norm, aggregate_norm_fn=with_experts)
 
 
-def expert_norm(trainer: Trainer, like: Tensor) -> Tensor:
+def expert_norm(trainer: Trainer) -> Tensor:
     """Of this rank's experts' gradients."""
     grads = (p.grad for p in experts_among(trainer.optimizer.params) if p.grad is not None)
-    return torch.stack([like.new_zeros(()), *(g.norm(dtype=torch.float32) for g in grads)]).norm()
+    norms = [grad.norm(dtype=torch.float32) for grad in grads]
+    return torch.stack([torch.zeros((), device=trainer.device), *norms]).norm()

@@ -12,6 +12,7 @@ import torch
 from fairseq import checkpoint_utils
 from fairseq.file_io import PathManager
 from fairseq.trainer import Trainer
+from omegaconf import OmegaConf
 
 from moe_integrations.collectives.groups import from_every_rank
 from moe_integrations.experts.cuts import Cut, Part
@@ -79,7 +80,10 @@ def _resume_from_the_later_kind(stock: Stock, cfg: Any, trainer: Trainer, **kwar
     found = {s: f for s in ("", "-rank-0") if PathManager.isfile(f := f"{stem}{s}.pt")}
     if "-rank-0" not in found:
         return stock(cfg, trainer, **kwargs)
-    with changed(trainer, rank_suffix=max(found, key=lambda s: _updates(_peek(found[s])))):
+    later = max(found, key=lambda s: _peek(found[s])["extra_state"]["previous_training_time"])
+    if path == name and not trainer.checkpoint_suffix:  # fairseq would add it to every ".pt".
+        return stock(OmegaConf.merge(cfg, {"restore_file": found[later]}), trainer, **kwargs)
+    with changed(trainer, rank_suffix=later):
         return stock(cfg, trainer, **kwargs)
 
 

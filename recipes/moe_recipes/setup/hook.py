@@ -23,10 +23,10 @@ class _Finder:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name != "fairseq" or os.environ.get("MOE_FAIRSEQ_HOOK") == "0":
             return None
-        from importlib.machinery import PathFinder
         from importlib.util import find_spec
 
-        spec: Any = PathFinder.find_spec(name)
+        others = (finder.find_spec(name, None) for finder in sys.meta_path if finder is not self)
+        spec: Any = next(filter(None, others), None)
         if spec is None or spec.loader is None or find_spec("moe_integrations") is None:
             return None
         execute = spec.loader.exec_module

@@ -10,12 +10,11 @@ from moe_recipes.translation.corpus import Pairs
 MOST_PIECES = 250  # In a sentence; the rest is cut off.
 
 
-def write_pieces(splits: dict[str, Pairs], vocabulary: int, folder: Path) -> None:
-    """Learns sentencepiece.model from the training pairs, and writes pieces/SPLIT.{src,tgt}."""
-    sentences = (sentence for pair in splits["train"] for sentence in pair)
+def learn_pieces(pairs: Pairs, vocabulary: int) -> bytes:
+    """One SentencePiece model for both languages."""
     try:
         sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=sentences,
+            sentence_iterator=(sentence for pair in pairs for sentence in pair),
             model_writer=(model := io.BytesIO()),
             model_type="bpe",
             vocab_size=vocabulary,
@@ -25,12 +24,14 @@ def write_pieces(splits: dict[str, Pairs], vocabulary: int, folder: Path) -> Non
     except RuntimeError as error:
         reason = str(error).rpartition("] ")[2].partition(". Increase")[0]
         raise ValueError(f"data.vocabulary is {vocabulary}, which fails: {reason}") from error
-    (folder / "sentencepiece.model").write_bytes(model.getvalue())
-    cutter = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
-    (folder / "pieces").mkdir(exist_ok=True)
+    return model.getvalue()
+
+
+def write_pieces(splits: dict[str, Pairs], model: bytes, folder: Path) -> None:
+    """SPLIT.src and SPLIT.tgt"""
+    cutter = sentencepiece.SentencePieceProcessor(model_proto=model)
+    folder.mkdir(exist_ok=True)
     for split, pairs in splits.items():
         for side, column in zip(("src", "tgt"), zip(*pairs, strict=True), strict=True):
-            lines = (
-                " ".join(cut[:MOST_PIECES]) + "\n" for cut in cutter.encode_as_pieces(list(column))
-            )
-            (folder / "pieces" / f"{split}.{side}").write_text("".join(lines), "utf-8")
+            lines = (" ".join(cut[:MOST_PIECES]) for cut in cutter.encode_as_pieces(list(column)))
+            (folder / f"{split}.{side}").write_text("\n".join(lines) + "\n", "utf-8")

@@ -3,21 +3,32 @@
 import dataclasses
 import json
 import math
-import os
 import re
 import shutil
-import subprocess
-import sys
 from pathlib import Path
-from typing import Any
 
 import sacrebleu
 import torch
 
 import moe_backends
+from moe_recipes.translation.commands import run_fairseq
 from moe_recipes.translation.config import TranslationConfig
-from moe_recipes.translation.corpus import read_corpus
-from moe_recipes.translation.pieces import MOST_PIECES, write_pieces
+from moe_recipes.translation.corpus import Pairs, read_corpus
+from moe_recipes.translation.pieces import MOST_PIECES, learn_pieces, write_pieces
+
+_PIECES, _DICTIONARY = "sentencepiece.model", "dictionary.txt"
+_OUTPUTS = ("checkpoints", "data-bin", "pieces", _PIECES, _DICTIONARY, "translations.txt")
+# These would change the files and the figures that the recipe reads.
+_OWN_FLAGS = (
+    "--checkpoint-suffix",
+    "--disable-validation",
+    "--log-format",
+    "--moe-per-rank-checkpoints",
+    "--no-last-checkpoints",
+    "--no-save",
+    "--save-dir",
+    "--valid-subset",
+)
 
 
 def run(config: TranslationConfig) -> None:
@@ -26,13 +37,11 @@ def run(config: TranslationConfig) -> None:
     ranks = config.trainer.devices or gpus or 2
     backend = moe_backends.select(torch.device("cuda" if gpus else "cpu"), config.model.backend)
     _check(config, ranks, gpus)
-    folder = _make_folder(config)
+    folder = Path(config.output_dir)
     print(f"From {source} to {target}: {len(splits['train']):,} pairs. Ranks: {ranks}.", flush=True)
 
-    write_pieces(splits, config.data.vocabulary, folder)
-    texts = [f"--{split}pref=pieces/{split}" for split in splits]
-    _fairseq(folder, "preprocess", *texts, "-s", "src", "-t", "tgt", "--joined-dictionary")
-    epochs = _fairseq(folder, "train", "data-bin", *_training_flags(config, ranks))
+    _prepare(config, splits, folder)
+    epochs = run_fairseq(folder, "train", "data-bin", *_training_flags(config, ranks))
     if not epochs:
         raise ValueError("the checkpoint has reached trainer.max_epochs; give a larger one")
     (last := folder / "checkpoints" / "last.ckpt").unlink(missing_ok=True)
@@ -63,23 +72,41 @@ def _check(config: TranslationConfig, ranks: int, gpus: int) -> None:
         raise ValueError(f"data.batch_tokens is {config.data.batch_tokens}; give at least {least}")
     if model.dim % model.heads:
         raise ValueError(f"model.heads is {model.heads}; it must divide model.dim, {model.dim}")
+    if given := [flag for flag in config.trainer.flags if flag.split("=")[0] in _OWN_FLAGS]:
+        raise ValueError(f"trainer.flags has {given[0]}, but the recipe needs its own setting")
     if config.resume and not Path(config.resume).is_file():
         raise ValueError(f"resume is {config.resume!r}, but there is no such file")
+    taken = [name for name in _OUTPUTS if Path(config.output_dir, name).exists()]
+    if taken and not config.overwrite and not _resumes_in_place(config):
+        raise ValueError(
+            f"output_dir {config.output_dir!r} holds a run's {taken[0]}; choose another, or add "
+            "overwrite=true"
+        )
 
 
-def _make_folder(config: TranslationConfig) -> Path:
-    """fairseq resumes from whatever is in its folder, so an old run is cleared."""
-    folder = Path(config.output_dir)
-    checkpoints = folder / "checkpoints"
-    if not config.resume or Path(config.resume).parent.resolve() != checkpoints.resolve():
-        if any(checkpoints.glob("*")) and not config.overwrite:
-            raise ValueError(
-                f"output_dir {str(folder)!r} holds a run; choose another, or add overwrite=true"
-            )
-        shutil.rmtree(checkpoints, ignore_errors=True)
+def _resumes_in_place(config: TranslationConfig) -> bool:
+    checkpoints = Path(config.output_dir, "checkpoints").resolve()
+    return config.resume is not None and Path(config.resume).parent.resolve() == checkpoints
+
+
+def _prepare(config: TranslationConfig, splits: dict[str, Pairs], folder: Path) -> None:
+    """Writes data-bin. A checkpoint goes on with the pieces, and their numbers, of its own run."""
+    if config.resume:
+        earlier = Path(config.resume).resolve().parents[1]
+        vocabulary = {name: (earlier / name).read_bytes() for name in (_PIECES, _DICTIONARY)}
+    else:
+        vocabulary = {_PIECES: learn_pieces(splits["train"], config.data.vocabulary)}
+    if not _resumes_in_place(config):  # fairseq would resume from what it finds there.
+        shutil.rmtree(folder / "checkpoints", ignore_errors=True)
     shutil.rmtree(folder / "data-bin", ignore_errors=True)
     folder.mkdir(parents=True, exist_ok=True)
-    return folder
+    for name, content in vocabulary.items():
+        (folder / name).write_bytes(content)
+    write_pieces(splits, vocabulary[_PIECES], folder / "pieces")
+    flags = [f"--{split}pref=pieces/{split}" for split in splits]
+    flags += [f"--srcdict={_DICTIONARY}"] if config.resume else []
+    run_fairseq(folder, "preprocess", *flags, "-s", "src", "-t", "tgt", "--joined-dictionary")
+    shutil.copyfile(folder / "data-bin" / "dict.src.txt", folder / _DICTIONARY)
 
 
 def _training_flags(config: TranslationConfig, ranks: int) -> list[str]:
@@ -131,7 +158,7 @@ def _translate(folder: Path) -> list[str]:
         "--max-len-b=10",
         "--max-tokens=2000",
     ]
-    _fairseq(folder, "generate", "data-bin", f"--path={path}", "--results-path=.", *flags)
+    run_fairseq(folder, "generate", "data-bin", f"--path={path}", "--results-path=.", *flags)
     results = (folder / "generate-test.txt").read_text("utf-8")
     by_line = sorted(
         (int(n), text) for n, text in re.findall(r"^D-(\d+)\t.*?\t(.*)", results, re.M)
@@ -139,35 +166,3 @@ def _translate(folder: Path) -> list[str]:
     translations = [text for _, text in by_line]
     (folder / "translations.txt").write_text("\n".join(translations) + "\n", "utf-8")
     return translations
-
-
-def _fairseq(folder: Path, command: str, *arguments: str) -> list[dict[str, Any]]:
-    """Runs fairseq-COMMAND into COMMAND.log. Shows its progress, and returns each epoch's figures.
-
-    It runs inside `folder`, since fairseq reads a colon in a path as a separator.
-    """
-    log, line, epochs = folder / f"{command}.log", "", []
-    process = subprocess.Popen(
-        [sys.executable, "-u", "-m", f"fairseq_cli.{command}", *arguments],
-        cwd=folder,
-        env=os.environ | {"PYTHONUTF8": "1", "LOGLEVEL": "INFO"},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        encoding="utf-8",
-    )
-    with process, log.open("a", encoding="utf-8", buffering=1) as file:
-        for line in process.stdout or ():
-            file.write(line)
-            if found := re.search(r"\| (train_inner|train|valid) \| (\{.*\})", line):
-                _show(found[1], figures := json.loads(found[2]))
-                epochs += [figures] * (found[1] != "train_inner")
-    if process.returncode:
-        raise ValueError(f"fairseq-{command} failed: {line} (see {log})")
-    return epochs
-
-
-def _show(kind: str, figures: dict[str, Any]) -> None:
-    if kind == "train_inner":
-        print(f"step {figures['num_updates']}: perplexity {figures['ppl']}", flush=True)
-    elif kind == "valid":
-        print(f"epoch {figures['epoch']}: validation perplexity {figures['valid_ppl']}", flush=True)
