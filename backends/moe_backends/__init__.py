@@ -1,7 +1,7 @@
 """The kernels of a Mixture-of-Experts layer, behind one small interface."""
 
 from moe_backends.activations import ACTIVATIONS
-from moe_backends.interface import Backend
+from moe_backends.interface import Backend, KernelError
 from moe_backends.records import GateGradients, GateRule, Gates, MLPParameters, Plan
 from moe_backends.registry import register, registered, select
 
@@ -11,6 +11,7 @@ __all__ = [
     "GateGradients",
     "GateRule",
     "Gates",
+    "KernelError",
     "MLPParameters",
     "Plan",
     "register",

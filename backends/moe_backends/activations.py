@@ -9,6 +9,8 @@ from torch.nn import functional as F
 
 _aten = torch.ops.aten
 
+DEFAULT_CLAMP = (7.0, 1.702, 1.0)  # TransformerEngine's limit, alpha and offset.
+
 
 class Activation(NamedTuple):
     """`forward(pre [N, H or 2H]) -> [N, H]`, and `backward(grad [N, H], pre)` for `pre`."""
@@ -30,7 +32,7 @@ def _gated(gate: Activation) -> Activation:
     return Activation(True, forward, backward)
 
 
-def clamped_swiglu(limit: float = 7.0, alpha: float = 1.702, offset: float = 1.0) -> Activation:
+def clamped_swiglu(limit: float, alpha: float, offset: float) -> Activation:
     """a · sigmoid(alpha · a) · (b + offset), with a at most `limit` and b within ±`limit`."""
 
     def forward(pre: Tensor) -> Tensor:
@@ -58,5 +60,5 @@ ACTIVATIONS = {
     "silu": _SILU,
     "swiglu": _gated(_SILU),
     "geglu": _gated(_GELU),
-    "clamped_swiglu": clamped_swiglu(),
+    "clamped_swiglu": clamped_swiglu(*DEFAULT_CLAMP),
 }

@@ -42,6 +42,16 @@ def check_range(name: str, values: Tensor, low: int, high: int) -> None:
         raise ValueError(f"{name} holds {worst}; its values must be from {low} to {high - 1}")
 
 
+def check_linear(x: Tensor, w: Tensor) -> None:
+    check_tensor("x", x, (None, None), x)
+    check_tensor("w", w, (None, x.shape[1]), x)
+
+
+def check_linear_weight_grad(x: Tensor, dy: Tensor) -> None:
+    check_tensor("x", x, (None, None), x)
+    check_tensor("dy", dy, (x.shape[0], None), x)
+
+
 def check_top_k(scores: Tensor, k: int) -> None:
     check_tensor("scores", scores, (None, None), scores)
     if not 0 <= k <= scores.shape[1]:

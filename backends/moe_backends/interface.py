@@ -10,7 +10,19 @@ import torch
 from torch import Tensor
 
 from moe_backends import checks, gating, reference
-from moe_backends.records import GateGradients, GateRule, Gates, MLPParameters, Plan
+from moe_backends.records import (
+    GateGradients,
+    GateRule,
+    Gates,
+    MLPParameters,
+    Plan,
+    widened,
+    widest_dtype,
+)
+
+
+class KernelError(RuntimeError):
+    """A kernel did not compile or start, and has written nothing."""
 
 
 class Backend:
@@ -21,6 +33,19 @@ class Backend:
 
     name = "reference"
     device_type: str | None = None  # None is any device.
+    checks_itself = (
+        False  # If so, `select` holds each operator to `reference` before its first use.
+    )
+
+    def __init_subclass__(cls) -> None:
+        """A subclass's own packer must not be bypassed by the fused operators that it inherits."""
+        for own, fused in (("pack_signs", "compress_signs"), ("unpack_signs", "expand_signs")):
+            if own in vars(cls) and fused not in vars(cls):
+                setattr(cls, fused, getattr(Backend, fused))
+
+    def is_meant_for(self, device: torch.device) -> bool:
+        """Whether `"auto"` considers this backend for `device`."""
+        return self.device_type in (None, device.type)
 
     def unavailable_reason(self, device: torch.device) -> str | None:
         """Why this backend cannot run on `device`, or None if it can."""
@@ -28,17 +53,27 @@ class Backend:
             return None
         return f"it runs on {self.device_type} devices, not on {device.type}"
 
+    def supports(self, device: torch.device, dtype: torch.dtype) -> bool:
+        """Whether `device` has `dtype`. `float8_e4m3fn` asks about `grouped_mm_fp8`."""
+        return dtype != torch.float64 or widest_dtype(device) == dtype
+
     def describe(self) -> str:
         """A few words on what runs."""
         return "plain torch"
 
+    def next_best(self) -> "Backend":
+        """What takes over an operator that fails its self-check."""
+        return Backend()
+
     def linear(self, x: Tensor, w: Tensor) -> Tensor:
-        """x [T, D], w [E, D] -> x wᵀ [T, E]: the router's product."""
-        return self.grouped_mm(x, w[None], _one_group(x))
+        """x [T, D], w [E, D] of one dtype -> x wᵀ [T, E] in at least fp32, for the router."""
+        checks.check_linear(x, w)
+        return self.grouped_mm(widened(x), widened(w)[None], _one_group(x))
 
     def linear_weight_grad(self, x: Tensor, dy: Tensor) -> Tensor:
-        """x [T, D], dy [T, E] -> dyᵀ x [E, D]."""
-        return self.grouped_weight_grad(x, dy, _one_group(x))[0]
+        """x [T, D], dy [T, E] of one dtype -> dyᵀ x [E, D] in at least fp32."""
+        checks.check_linear_weight_grad(x, dy)
+        return self.grouped_weight_grad(widened(x), widened(dy), _one_group(x))[0]
 
     def gate(
         self, logits: Tensor, mask: Tensor | None, bias: Tensor | None, rule: GateRule
@@ -95,6 +130,14 @@ class Backend:
         """a [N, in], w [G, out, in], bias [G, out] -> [N, out], zero from row `offsets[-1]` on."""
         checks.check_grouped_mm(a, w, offsets, bias)
         return reference.grouped_mm(a, w, offsets, bias)
+
+    def grouped_mm_fp8(
+        self, a: Tensor, w: Tensor, offsets: Tensor, bias: Tensor | None = None
+    ) -> Tensor:
+        """`grouped_mm` of `quantize_rows` of both: a scale for each row and each output feature."""
+        checks.check_grouped_mm(a, w, offsets, bias)
+        checks.check_quantize_rows(a)
+        return reference.grouped_mm_fp8(a, w, offsets, bias)
 
     def grouped_weight_grad(self, a: Tensor, dy: Tensor, offsets: Tensor) -> Tensor:
         """a [N, in], dy [N, out] -> [G, out, in]: dyᵀ a over each group's rows."""
@@ -215,6 +258,16 @@ class Backend:
             return plan
         checks.check_range("the count of live ids", plan.offsets[-1:], 0, rows + 1)
         return plan._replace(order=plan.order[:rows].clone())
+
+
+OPERATORS = (
+    *("linear", "linear_weight_grad", "gate", "gate_backward", "top_k"),
+    *("sort", "seats", "gather", "combine"),
+    *("grouped_mm", "grouped_mm_fp8", "grouped_weight_grad", "glu", "glu_backward"),
+    *("expert_mlp", "expert_mlp_backward"),
+    *("pack_signs", "unpack_signs", "compress_signs", "feed_back", "expand_signs"),
+    *("quantize_rows", "dequantize_rows"),
+)
 
 
 def _one_group(x: Tensor) -> Tensor:

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+FP8 = torch.float8_e4m3fn
+
 
 class Plan(NamedTuple):
     """The assignments of `ids [tokens, top_k]`, as rows sorted by group.
@@ -76,6 +78,10 @@ class GateGradients(NamedTuple):
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype of sums and routing weights: at least fp32."""
     return torch.promote_types(dtype, torch.float32)
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.to(sum_dtype(tensor.dtype))
 
 
 def widest_dtype(device: torch.device) -> torch.dtype:

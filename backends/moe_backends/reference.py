@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from moe_backends.activations import ACTIVATIONS, Activation, clamped_swiglu
-from moe_backends.records import MLPParameters, Plan, sum_dtype
+from moe_backends.records import FP8, MLPParameters, Plan, sum_dtype
 
 
 def top_k(scores: Tensor, k: int) -> Tensor:
@@ -59,6 +59,14 @@ def grouped_mm(a: Tensor, w: Tensor, offsets: Tensor, bias: Tensor | None) -> Te
     for group, rows in _rows_by_group(offsets):
         y[rows] = _linear(a[rows], w, bias, group)
     return y
+
+
+def grouped_mm_fp8(a: Tensor, w: Tensor, offsets: Tensor, bias: Tensor | None) -> Tensor:
+    def rounded(rows: Tensor) -> Tensor:
+        return dequantize_rows(*quantize_rows(rows), sum_dtype(rows.dtype))
+
+    bias = None if bias is None else bias.to(sum_dtype(a.dtype))
+    return grouped_mm(rounded(a), rounded(w.flatten(0, 1)).view(w.shape), offsets, bias).to(a.dtype)
 
 
 def grouped_weight_grad(a: Tensor, dy: Tensor, offsets: Tensor) -> Tensor:
@@ -180,10 +188,10 @@ def scaled_sum(signs: Tensor, scales: Tensor) -> Tensor:
 
 
 def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
-    x, largest = x.float(), torch.finfo(torch.float8_e4m3fn).max
+    x, largest = x.float(), torch.finfo(FP8).max
     scales = (x.abs().amax(1) / largest).clamp(min=torch.finfo(torch.float32).tiny)
-    return (x / scales[:, None]).to(torch.float8_e4m3fn).view(torch.uint8).contiguous(), scales
+    return (x / scales[:, None]).to(FP8).view(torch.uint8).contiguous(), scales
 
 
 def dequantize_rows(codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    return (codes.view(torch.float8_e4m3fn).float() * scales[:, None]).to(dtype).contiguous()
+    return (codes.view(FP8).float() * scales[:, None]).to(dtype).contiguous()

@@ -31,5 +31,6 @@ trainer:
   exchange_dtype: null  # bf16 or fp8, for tokens on the wire.
   max_steps: 1000
   precision: 32-true
+  ipex: false  # Whether to apply ipex.optimize. It needs torch 2.8.
   gradient_clip_val: 1.0
   checkpoint_every: 500

@@ -18,6 +18,9 @@ class GroupedLinear(nn.Module):
 
     With `scale_bias`, a row's bias is multiplied by its scale. That keeps a routing weight which
     was applied before this layer, as `ScaledSwiGLU` does, equal to one applied after it.
+
+    With `fp8`, the products for the output and for the input's gradient round both operands to
+    fp8, with a scale for each row. Parameters and their gradients keep their dtype.
     """
 
     def __init__(
@@ -28,6 +31,7 @@ class GroupedLinear(nn.Module):
         *,
         bias: bool = True,
         scale_bias: bool = False,
+        fp8: bool = False,
         backend: str = "auto",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -40,7 +44,7 @@ class GroupedLinear(nn.Module):
         if scale_bias and not bias:
             raise ValueError("scale_bias is True, which needs bias=True")
         self.num_groups, self.in_features, self.out_features = num_groups, in_features, out_features
-        self.scale_bias, self.backend = scale_bias, backend
+        self.scale_bias, self.fp8, self.backend = scale_bias, fp8, backend
         weight = torch.empty(num_groups, out_features, in_features, device=device, dtype=dtype)
         self.weight = nn.Parameter(weight)
         self.bias = nn.Parameter(weight.new_empty(num_groups, out_features)) if bias else None
@@ -72,27 +76,34 @@ class GroupedLinear(nn.Module):
         rows, weight = autocast(rows), autocast(self.weight)
         bias = None if self.bias is None else autocast(self.bias)
         if scales is None or bias is None:
-            return grouped_mm(rows, weight, offsets, bias, self.backend)
+            return grouped_mm(rows, weight, offsets, bias, self.backend, self.fp8)
         scaled_bias = grouped_mm(
             scales.to(rows)[:, None], bias[..., None], offsets, None, self.backend
         )
-        return grouped_mm(rows, weight, offsets, None, self.backend) + scaled_bias
+        return grouped_mm(rows, weight, offsets, None, self.backend, self.fp8) + scaled_bias
 
     def extra_repr(self) -> str:
         sizes = f"{self.num_groups}, {self.in_features}, {self.out_features}"
         return f"{sizes}, bias={self.bias is not None}"
 
 
-def grouped_mm(a: Tensor, w: Tensor, offsets: Tensor, bias: Tensor | None, backend: str) -> Tensor:
+def grouped_mm(
+    a: Tensor, w: Tensor, offsets: Tensor, bias: Tensor | None, backend: str, fp8: bool = False
+) -> Tensor:
     """a [N, in], w [G, out, in], offsets [G + 1], bias [G, out] -> [N, out]."""
     if exporting_to_onnx():
+        if fp8:
+            raise ValueError("fp8 is True, which ONNX export cannot express; set it to False")
         return standard.grouped_mm(a, w, offsets, bias)
-    return _grouped_mm(a, dense(w), offsets, bias, backend)
+    return _grouped_mm(a, dense(w), offsets, bias, backend, fp8)
 
 
 @operator
-def _grouped_mm(a: Tensor, w: Tensor, offsets: Tensor, bias: Tensor | None, backend: str) -> Tensor:
-    return select(a.device, backend).grouped_mm(a, w, offsets, bias)
+def _grouped_mm(
+    a: Tensor, w: Tensor, offsets: Tensor, bias: Tensor | None, backend: str, fp8: bool
+) -> Tensor:
+    kernels = select(a.device, backend)
+    return (kernels.grouped_mm_fp8 if fp8 else kernels.grouped_mm)(a, w, offsets, bias)
 
 
 @operator
@@ -107,7 +118,7 @@ _grouped_weight_grad.register_fake(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    a, w, offsets, bias, ctx.backend = inputs
+    a, w, offsets, bias, ctx.backend, ctx.fp8 = inputs
     ctx.wants_bias = bias is not None and bias.requires_grad
     ctx.save_for_backward(a, w, offsets)
 
@@ -116,12 +127,14 @@ def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     a, w, offsets = ctx.saved_tensors
     da = dw = dbias = None
     if ctx.needs_input_grad[0]:
-        da = _grouped_mm(dy, w.mT, offsets, None, ctx.backend)
-    if ctx.needs_input_grad[1]:
+        da = _grouped_mm(dy, w.mT, offsets, None, ctx.backend, ctx.fp8)
+    if ctx.needs_input_grad[1] and w.is_contiguous():
         dw = _grouped_weight_grad(a, dy, offsets, ctx.backend)
+    elif ctx.needs_input_grad[1]:  # Laid out as w is, or autograd would copy it.
+        dw = _grouped_weight_grad(dy, a, offsets, ctx.backend).mT
     if ctx.wants_bias:
         dbias = _grouped_weight_grad(dy, a.new_ones(a.shape[0], 1), offsets, ctx.backend)[:, 0]
-    return da, dw, None, dbias, None
+    return da, dw, None, dbias, None, None
 
 
 _grouped_mm.register_autograd(_backward, setup_context=_save)

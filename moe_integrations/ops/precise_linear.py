@@ -21,10 +21,15 @@ def _dtype(a: Tensor, b: Tensor) -> torch.dtype:
     return sum_dtype(torch.promote_types(a.dtype, b.dtype))
 
 
+def _operand_dtype(a: Tensor, b: Tensor) -> torch.dtype:
+    """A product of two bf16 values is exact in fp32, so those need no widening."""
+    return a.dtype if a.dtype == b.dtype == torch.bfloat16 else _dtype(a, b)
+
+
 @operator
 def _precise_linear(x: Tensor, weight: Tensor, backend: str) -> Tensor:
-    x, weight = x.to(_dtype(x, weight)), weight.to(_dtype(x, weight))
-    return select(x.device, backend).linear(x, weight)
+    dtype = _operand_dtype(x, weight)
+    return select(x.device, backend).linear(x.to(dtype), weight.to(dtype))
 
 
 @operator
@@ -35,7 +40,9 @@ def _precise_weight_grad(x: Tensor, dy: Tensor, backend: str) -> Tensor:
 _precise_linear.register_fake(
     lambda x, weight, _: x.new_empty(x.shape[0], weight.shape[0], dtype=_dtype(x, weight))
 )
-_precise_weight_grad.register_fake(lambda x, dy, _: dy.new_empty(dy.shape[1], x.shape[1]))
+_precise_weight_grad.register_fake(
+    lambda x, dy, _: dy.new_empty(dy.shape[1], x.shape[1], dtype=sum_dtype(dy.dtype))
+)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -45,7 +52,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     x, weight = ctx.saved_tensors
-    dx = dweight = None
+    dy, dx, dweight = dy.to(_operand_dtype(x, weight)), None, None
     if ctx.needs_input_grad[0]:
         dx = _precise_linear(dy, weight.T, ctx.backend).to(x.dtype)
     if ctx.needs_input_grad[1]:

@@ -21,8 +21,9 @@ class Routing(NamedTuple):
     gates: Gates | None = None  # `Router`'s own: the statistics that it took while choosing.
 
     def with_ids(self, ids: Tensor) -> "Routing":
-        """For masking and dropping, which `gates` allow for. torch 2.8 cannot compile _replace."""
-        return Routing(ids, *self[1:])
+        """For masking and dropping, which `gates` allow for."""
+        _, *rest = self  # torch 2.8 can compile neither `_replace` nor a slice.
+        return Routing(ids, *rest)  # type: ignore[arg-type]
 
     def top_scores(self) -> Tensor:
         """[...]: each token's largest probability or, without those, its largest weight."""

@@ -3,7 +3,8 @@ import torch
 
 import moe_backends
 
-NAMES = [name for name in moe_backends.registered() if name != "cpu"]  # "cpu" is one of the rest.
+# "cpu" is one of the rest, and tests/gpu has those for GPUs.
+NAMES = [name for name in moe_backends.registered() if name.startswith(("reference", "cpu-"))]
 
 
 @pytest.fixture(params=[1, 2], ids=["1-thread", "2-threads"])
@@ -15,5 +16,7 @@ def threads(request):
 def backend(request, threads):
     backend = moe_backends.registered()[request.param]
     if reason := backend.unavailable_reason(torch.device("cpu")):
-        pytest.skip(f"missing hardware: {reason}" if "processor lacks" in reason else reason)
+        if "processor lacks" in reason:
+            request.applymarker("hardware")
+        pytest.skip(reason)
     return backend

@@ -9,15 +9,9 @@ import pytest
 import torch
 
 import moe_backends
+from moe_backends import conformance
 from moe_backends.xpu import sycl
-from tests.backends.test_packing import (  # noqa: F401
-    test_an_overflow_shows_in_the_scale_and_is_not_fed_back,
-    test_bad_arguments,
-    test_error_feedback,
-    test_expansion,
-    test_signs_are_those_of_numpy,
-    test_signs_of_other_dtypes,
-)
+from tests.backends.test_bad_arguments import test_packing  # noqa: F401
 from tests.collectives.test_one_bit import check_against_the_transcription
 from tests.ranks import run_ranks
 
@@ -33,6 +27,13 @@ def load():
 @pytest.fixture
 def backend():
     return load()
+
+
+@pytest.mark.parametrize(
+    "check", [c for c in conformance.checks() if c.name.startswith("packing")], ids=lambda c: c.name
+)
+def test_conformance(backend, check):
+    check(backend, CPU)
 
 
 def all_reduce(rank):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from moe_backends import MLPParameters, Plan
+from moe_backends import GateGradients, GateRule, MLPParameters, Plan
 
 PLAN = Plan(torch.arange(4), torch.tensor([0, 1, 4]), 2, 2)
 PARAMETERS = MLPParameters(torch.ones(2, 6, 5), torch.ones(2, 5, 3))
@@ -52,6 +52,13 @@ def test_other_operators(backend):
         "ids holds -2": lambda: backend.sort(torch.tensor([[-2]]), 2, 1),
         "live ids holds 2": lambda: backend.sort(torch.tensor([[0, 1]]), 2, 1),
         "k is 4": lambda: backend.top_k(ones(2, 3), 4),
+        "k is 0": lambda: backend.gate(ones(2, 3), None, None, GateRule(0)),
+        "mask has shape": lambda: backend.gate(ones(2, 3), ones(3).bool(), None, GateRule(1)),
+        "grads.importance has shape": lambda: backend.gate_backward(
+            GateGradients(importance=ones(2)), ones(2, 3), None, ones(2, 1).long(), GateRule(1)
+        ),
+        "ids holds 3": lambda: backend.seats(torch.tensor([[3]]), 2),
+        "dy has shape .2, 3.": lambda: backend.glu_backward(ones(2, 3), ones(2, 4), None, 2, None),
         "rows has shape": lambda: backend.combine(ones(3, 5), PLAN),
         "w has shape": lambda: backend.grouped_mm(ones(2, 3), ones(1, 4, 5), offsets),
         "offsets holds 2": lambda: backend.grouped_mm(ones(1, 3), ones(1, 4, 3), offsets),
@@ -62,4 +69,23 @@ def test_other_operators(backend):
     }
     for message, call in calls.items():
         with pytest.raises(ValueError, match=message):
+            call()
+
+
+def test_packing(backend):
+    ones, bits = torch.ones, torch.ones(1, 1, 1, dtype=torch.uint8)
+    calls = {
+        "bits has shape .1.": lambda: backend.unpack_signs(bits[0, 0], 9),
+        "n is -1": lambda: backend.unpack_signs(bits[0, 0, :0], -1),
+        "x has shape": lambda: backend.compress_signs(ones(3), ones(4)),
+        "x has dtype": lambda: backend.compress_signs(ones(3).half(), ones(3)),
+        "error has stride 2": lambda: backend.feed_back(ones(2), ones(4)[::2], ones(())),
+        "scale has shape": lambda: backend.feed_back(ones(2), ones(2), ones(0)),
+        "a row of 9 bits": lambda: backend.expand_signs(bits, ones(1, 1), ones(9)),
+        "scales has shape .1, 2.": lambda: backend.expand_signs(bits, ones(1, 2), ones(8)),
+        "x is torch.uint8": lambda: backend.quantize_rows(bits[0]),
+        "scales has shape .2.": lambda: backend.dequantize_rows(bits[0], ones(2), torch.float32),
+    }
+    for message, call in calls.items():
+        with pytest.raises((ValueError, TypeError), match=message):
             call()

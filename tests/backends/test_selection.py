@@ -47,6 +47,14 @@ def test_an_older_processor_gets_narrower_kernels(monkeypatch):
     assert CpuBackend("avx2").unavailable_reason(torch.device("cpu")) == "this processor lacks avx2"
 
 
+def test_a_subclass_s_packer_is_not_bypassed():
+    class Zeros(CpuBackend):
+        def pack_signs(self, x):
+            return torch.zeros(1, dtype=torch.uint8)
+
+    assert Zeros().compress_signs(torch.ones(8), torch.ones(8))[0].tolist() == [0]
+
+
 def test_a_registered_backend_is_preferred_and_inherits_the_rest():
     class Last(moe_backends.Backend):
         name, device_type = "last", "cpu"

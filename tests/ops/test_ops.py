@@ -139,6 +139,19 @@ def test_opcheck(dtype):
             torch.library.opcheck(getattr(torch.ops.moe_integrations, name).default, fresh)
 
 
+def test_fp8_rounds_two_products_and_not_the_weights_gradient():
+    outcomes, rows, dy = [], torch.randn(5, 64), torch.randn(5, 32)
+    for fp8 in (True, False):
+        torch.manual_seed(0)
+        linear, x = ops.GroupedLinear(3, 64, 32, fp8=fp8), rows.clone().requires_grad_()
+        (y := linear(x, COUNTS)).backward(dy)
+        outcomes.append((y, x.grad, linear.weight.grad))
+    *rounded, (dw, exact_dw) = zip(*outcomes, strict=True)
+    assert torch.equal(dw, exact_dw)
+    for actual, exact in rounded:
+        assert 2**-7 < (actual - exact).norm() / exact.norm() < 2**-4
+
+
 def test_bad_input_is_named():
     linear, rows = ops.GroupedLinear(3, 4, 2), torch.ones(5, 4)
     for message, call in {

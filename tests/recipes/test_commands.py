@@ -142,7 +142,7 @@ def test_generate_refuses_what_is_not_its_checkpoint(tmp_path):
 
 
 def test_doctor_names_the_backend_in_use(capsys):
-    cli.main(["doctor"])
+    cli.main(["doctor", "--quick"])
     lines = capsys.readouterr().out.splitlines()
     (in_use,) = (line for line in lines if "in use" in line)
     assert in_use.split()[0] == bench.moe_backends.select("cpu").name
@@ -155,10 +155,10 @@ def test_bench_compares_outputs_before_it_times(activation, monkeypatch, capsys)
     monkeypatch.setitem(SHAPES, "fine", shape := Shape(64, 32, 16, 4, 2, activation))
     monkeypatch.setattr(bench, "warm_allocator", lambda: False)
     cli.main(["bench", "--shapes", "fine", "--rounds", "1"])
-    assert capsys.readouterr().out.count(" fine ") == 2
+    assert capsys.readouterr().out.count("\nfine ") == 6  # Two dtypes of three layers.
 
     layer = MoE(*shape[1:5], activation=activation)
-    peer = bench.transformers_block(layer, shape)
+    peer = bench.peers_of(layer, shape)["transformers"]
     peer.experts.down_proj = torch.nn.Parameter(1.01 * layer.experts.w_out)
     with pytest.raises(ValueError, match="the outputs differ"):
         bench.check_agreement(layer, peer, torch.randn(1, 64, 32))

@@ -1,60 +1,56 @@
-"""The layer beside transformers' block: the same weights and input, interleaved in one process."""
+"""The layer beside its peers: the same weights and input, interleaved in one process.
+
+It needs nothing but torch, so that it runs on a borrowed GPU as it is.
+"""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from rich.console import Console
-from rich.table import Table
 from torch import Tensor, nn
 
 import moe_backends
 from moe_integrations import MoE, add_aux_loss, record_routing
 from moe_recipes.bench.measure import fastest_seconds, saved_bytes, warm_allocator
-from moe_recipes.bench.peers import transformers_block
+from moe_recipes.bench.peers import peers_of
 from moe_recipes.bench.shapes import SHAPES, Shape
 
 _TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 3e-2}  # Of the largest output.
-_COLUMNS = (
-    "shape",
-    "dtype",
-    "ours ms",
-    "transformers ms",
-    "speed-up",
-    "ours MiB",
-    "transformers MiB",
-)
+_ROW = "{:<8}{:<10}{:<14}{:>9}{:>10}{:>11}"
 
 
 def compare(
     shapes: Sequence[str], dtypes: Sequence[str], threads: int, rounds: int, backend: str
 ) -> None:
+    """On the GPU, if there is one and `backend` is not for the CPU."""
     torch.set_num_threads(threads)
-    kernels, allocator = (
-        moe_backends.select("cpu", backend),
-        "warm" if warm_allocator() else "default",
-    )
-    caption = (
-        f"{kernels.name} ({kernels.describe()}), threads: {threads}, {allocator} allocator. "
-        "Forward and backward, but forward only for decode. MiB is memory saved for backward."
-    )
-    table, progress = Table(*_COLUMNS, caption=caption, box=None), Console(stderr=True)
+    device = torch.accelerator.current_accelerator(check_available=True)
+    named = moe_backends.registered().get(backend)
+    if device is None or (named and named.device_type == "cpu"):
+        device = torch.device("cpu")
+    kernels, setting = moe_backends.select(device, backend), f"on {device.type}"
+    if device.type == "cpu":
+        setting = f"threads: {threads}, {'warm' if warm_allocator() else 'default'} allocator"
+    print(f"{kernels.name} ({kernels.describe()}), {setting}.")
+    print("Forward and backward, but forward only for decode. A speed-up is ours over that peer.")
+    print(_ROW.format("shape", "dtype", "layer", "ms", "speed-up", "saved MiB"))
     for name in shapes:
         for dtype in dtypes:
-            with progress.status(f"{name}, {dtype}"):
-                table.add_row(
-                    name, dtype, *_measure(SHAPES[name], getattr(torch, dtype), rounds, backend)
-                )
-    Console(width=100).print(table)
+            for row in _measure(SHAPES[name], device, getattr(torch, dtype), rounds, backend):
+                print(_ROW.format(name, dtype, *row), flush=True)
 
 
-def _measure(shape: Shape, dtype: torch.dtype, rounds: int, backend: str) -> list[str]:
+def _measure(
+    shape: Shape, device: torch.device, dtype: torch.dtype, rounds: int, backend: str
+) -> list[list[str]]:
     torch.manual_seed(0)
-    ours = MoE(*shape[1:5], activation=shape.activation, backend=backend, dtype=dtype)
-    contenders = {"ours": ours, "transformers": transformers_block(ours, shape)}
-    x = torch.randn(1, shape.tokens, shape.model_dim, dtype=dtype, requires_grad=shape.training)
-    dy = torch.randn_like(x)
-    check_agreement(ours, contenders["transformers"], x)
+    placed: dict[str, Any] = {"device": device, "dtype": dtype}
+    ours = MoE(*shape[1:5], activation=shape.activation, backend=backend, **placed)
+    x = torch.randn(1, shape.tokens, shape.model_dim, requires_grad=shape.training, **placed)
+    dy, peers = torch.randn_like(x), peers_of(ours, shape)
+    for peer in peers.values():
+        check_agreement(ours, peer, x)
+    contenders = {"ours": ours} | peers
 
     def step(module: nn.Module) -> None:
         y = module(x)
@@ -62,18 +58,18 @@ def _measure(shape: Shape, dtype: torch.dtype, rounds: int, backend: str) -> lis
             add_aux_loss(module, (y * dy).sum()).backward()
             x.grad = None
             module.zero_grad()
+        torch.get_device_module(device).synchronize()
 
     with torch.set_grad_enabled(shape.training):
         steps: Any = {
             name: lambda module=module: step(module) for name, module in contenders.items()
         }
         seconds = fastest_seconds(steps, rounds if shape.training else 4 * rounds)
-        saved = [saved_bytes(module, x) / 2**20 for module in contenders.values()]
-    times = [f"{1000 * value:.1f}" for value in seconds.values()]
+        saved = {name: saved_bytes(module, x) / 2**20 for name, module in contenders.items()}
+    speed_ups = {name: f"{seconds[name] / seconds['ours']:.2f}x" for name in peers}
     return [
-        *times,
-        f"{seconds['transformers'] / seconds['ours']:.2f}x",
-        *(f"{s:.1f}" for s in saved),
+        [name, f"{1000 * seconds[name]:.2f}", speed_ups.get(name, ""), f"{saved[name]:.1f}"]
+        for name in contenders
     ]
 
 

@@ -3,16 +3,66 @@
 from importlib.util import find_spec
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
 
+from moe_backends import ACTIVATIONS
 from moe_integrations import MoE
 from moe_recipes.bench.shapes import Shape
 
 
+def peers_of(layer: MoE, shape: Shape) -> dict[str, nn.Module]:
+    """Those that are installed and can run this shape on the layer's device."""
+    device, peers = next(layer.parameters()).device, dict[str, nn.Module]()
+    if hasattr(F, "grouped_mm"):
+        peers["torch"] = GroupedBlock(layer, shape)
+    if find_spec("transformers") and hasattr(F, "grouped_mm"):
+        peers["transformers"] = transformers_block(layer, shape)
+    if find_spec("liger_kernel") and device.type != "cpu" and shape.activation == "swiglu":
+        peers["liger"] = LigerBlock(layer, shape)
+    return peers
+
+
+class GroupedBlock(nn.Module):
+    """The usual way to write the layer on torch's grouped product."""
+
+    def __init__(self, layer: Any, shape: Shape) -> None:
+        super().__init__()
+        self.router, self.shape = layer.router.weight, shape
+        self.w_in, self.w_out = layer.experts.w_in, layer.experts.w_out
+
+    def gate(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """(logits, weights, ids), as transformers' routers give them."""
+        logits = x.flatten(0, -2) @ self.router.T
+        weights, ids = logits.softmax(1, dtype=torch.float32).topk(self.shape.top_k)
+        weights = weights / weights.sum(1, keepdim=True) if self.shape.top_k > 1 else weights
+        return logits, weights.to(x.dtype), ids
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.experts(x.flatten(0, -2), *self.gate(x)[1:]).view_as(x)
+
+    def experts(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+        keys, order = ids.flatten().sort()
+        experts = torch.arange(self.shape.num_experts, device=x.device)
+        ends = torch.searchsorted(keys, experts, right=True, out_int32=True)
+        pre = F.grouped_mm(x[order // self.shape.top_k], self.w_in.mT, offs=ends)
+        hidden = ACTIVATIONS[self.shape.activation].forward(pre)
+        rows = F.grouped_mm(hidden, self.w_out.mT, offs=ends)
+        return (rows[order.argsort()].view(*ids.shape, -1) * weights[..., None]).sum(1)
+
+
+class LigerBlock(GroupedBlock):
+    """The same router, before Liger-Kernel's fused experts."""
+
+    def experts(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+        from liger_kernel.ops import LigerFusedMoEFunction
+
+        return LigerFusedMoEFunction.apply(x, self.w_in, self.w_out, ids.int(), weights)
+
+
 def transformers_block(layer: MoE, shape: Shape) -> nn.Module:
     """Qwen3-MoE's block on `grouped_mm`, transformers' fastest experts. It shares our weights."""
-    if find_spec("transformers") is None:
-        raise ValueError("the benchmark needs transformers; run pip install 'transformers>=5'")
     from transformers.models.qwen3_moe.configuration_qwen3_moe import Qwen3MoeConfig
     from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBlock
 

@@ -50,6 +50,7 @@ class TrainerConfig:
     exchange_dtype: str | None = MISSING
     max_steps: int = MISSING
     precision: str = MISSING
+    ipex: bool = MISSING
     gradient_clip_val: float = may_be_zero()
     checkpoint_every: int = MISSING
 

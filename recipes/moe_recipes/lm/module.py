@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
+from moe_backends.xpu import ipex
 from moe_integrations.optim import ZeroOneAdam
 from moe_recipes.lm.checkpoint import KEY, describe
 from moe_recipes.lm.config import LMConfig
@@ -52,6 +53,8 @@ class LanguageModel(pl.LightningModule):
 
     def configure_optimizers(self) -> Any:
         optimizer = build_optimizer(self.config, self)
+        if self.config.trainer.ipex:
+            optimizer = ipex.optimize(self.decoder, optimizer)
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: self.rate(step))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 

@@ -15,6 +15,7 @@ from lightning.fabric.utilities.warnings import PossibleUserWarning
 from tqdm import tqdm
 
 import moe_backends
+from moe_backends.xpu import ipex
 from moe_integrations.lightning import MoEStrategy
 from moe_recipes.lm import checkpoint
 from moe_recipes.lm.config import LMConfig
@@ -25,6 +26,8 @@ from moe_recipes.lm.optimizer import build_optimizer
 
 def run(config: LMConfig) -> None:
     quieten_lightning()
+    if config.trainer.ipex:
+        ipex.load()  # Before any rank starts.
     folder = Path(config.output_dir)
     last = checkpoint.last_checkpoint(folder)
     first_step = _check_resume(config) if config.resume else 0
@@ -67,13 +70,14 @@ def run(config: LMConfig) -> None:
 
 
 def _trainer(config: LMConfig, progress: pl.Callback) -> pl.Trainer:
-    gpus = torch.cuda.device_count()
+    kind = "xpu" if torch.xpu.is_available() else "cuda"
+    gpus = torch.get_device_module(kind).device_count()
     devices = config.trainer.devices or gpus or 2
     if 0 < gpus < devices:
         raise ValueError(f"trainer.devices is {devices}; this machine has {gpus} GPUs")
     precision: Any = config.trainer.precision
     return pl.Trainer(
-        accelerator="cuda" if gpus else "cpu",
+        accelerator=kind if gpus else "cpu",
         devices=devices,
         strategy=strategy_for(config),
         precision=precision,

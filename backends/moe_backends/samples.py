@@ -1,0 +1,100 @@
+"""A few calls of each operator, shaped like a real model's: they launch the same kernels.
+
+Widths are multiples of 16, as Triton compiles those apart. The groups are uneven, one is empty,
+and some rows are spare. No global generator is touched.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moe_backends import reference
+from moe_backends.activations import ACTIVATIONS, DEFAULT_CLAMP
+from moe_backends.records import GateGradients, GateRule, MLPParameters, Plan, sum_dtype
+
+TRAINING, DECODING = 150, 3  # Tokens.
+EXPERTS, K, MODEL_DIM, HIDDEN_DIM = 3, 2, 144, 80
+SIGNS = 4800
+
+Call = tuple[Any, ...]
+
+
+def calls(operator: str, dtype: torch.dtype, activation: str = "swiglu") -> list[Call]:
+    """The arguments of each call, on the CPU."""
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(*shape: int, dtype: torch.dtype = dtype, scale: float = 1.0) -> Tensor:
+        values = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
+        return (scale * values).to(dtype)
+
+    def wide(*shape: int) -> Tensor:
+        return draw(*shape, dtype=sum_dtype(dtype))
+
+    def single(*shape: int) -> Tensor:
+        return draw(*shape, dtype=torch.float32)
+
+    def ids(tokens: int = TRAINING) -> Tensor:
+        return torch.tensor([0, 2, 0, -1, 0], device="cpu").repeat(tokens)[: K * tokens].view(-1, K)
+
+    def plan(tokens: int = TRAINING) -> Plan:
+        return reference.sort(ids(tokens), EXPERTS)
+
+    def rows(width: int = MODEL_DIM) -> Tensor:
+        return draw(K * TRAINING, width)
+
+    def matrices(height: int, width: int) -> Tensor:
+        return draw(EXPERTS, height, width, scale=width**-0.5)
+
+    def mlp(tokens: int) -> Call:
+        pre_dim = HIDDEN_DIM * (2 if ACTIVATIONS[activation].gated else 1)
+        parameters = MLPParameters(matrices(pre_dim, MODEL_DIM), matrices(MODEL_DIM, HIDDEN_DIM))
+        return draw(tokens, MODEL_DIM), wide(tokens, K), plan(tokens), parameters, activation
+
+    def mlp_backward() -> Call:
+        inputs = mlp(TRAINING)
+        saved = rows(inputs[3].w_in.shape[1])
+        return draw(TRAINING, MODEL_DIM), saved, *inputs, [True] * 4 + [False] * 2
+
+    def logits() -> Tensor:
+        """Far enough apart that rounding cannot change the choice."""
+        return (single(TRAINING, 64).argsort(1) / 8).to(dtype)
+
+    def gate_backward() -> Call:
+        grads, values = GateGradients(wide(TRAINING, K), None, wide(64), wide()), logits()
+        return grads, values, None, reference.top_k(values, K), rule
+
+    def bits() -> Tensor:
+        return reference.pack_signs(single(SIGNS))
+
+    def product() -> list[Call]:
+        return [(rows(), matrices(HIDDEN_DIM, MODEL_DIM), plan().offsets)]
+
+    rule = GateRule(K, normalize=True)
+    makers: dict[str, Callable[[], list[Call]]] = {
+        "linear": lambda: [(rows(), draw(64, MODEL_DIM))],
+        "linear_weight_grad": lambda: [(rows(), rows(64))],
+        "gate": lambda: [(logits(), None, None, rule)],
+        "gate_backward": lambda: [gate_backward()],
+        "top_k": lambda: [(logits(), K)],
+        "sort": lambda: [(ids(tokens), EXPERTS, K * tokens) for tokens in (TRAINING, DECODING)],
+        "seats": lambda: [(ids().clamp(min=0), EXPERTS)],
+        "gather": lambda: [(draw(TRAINING, MODEL_DIM), plan())],
+        "combine": lambda: [(rows(), plan(), wide(TRAINING, K))],
+        "grouped_mm": product,
+        "grouped_mm_fp8": product,
+        "grouped_weight_grad": lambda: [(rows(), rows(HIDDEN_DIM), plan().offsets)],
+        "glu": lambda: [(rows(2 * HIDDEN_DIM), draw(K * TRAINING), HIDDEN_DIM, DEFAULT_CLAMP)],
+        "glu_backward": lambda: [(rows(HIDDEN_DIM), *calls("glu", dtype)[0])],
+        "expert_mlp": lambda: [(*mlp(TRAINING), True), (*mlp(DECODING), False)],
+        "expert_mlp_backward": lambda: [mlp_backward()],
+        "pack_signs": lambda: [(draw(SIGNS),)],
+        "unpack_signs": lambda: [(bits(), SIGNS)],
+        "compress_signs": lambda: [(single(SIGNS), single(SIGNS))],
+        "feed_back": lambda: [(single(SIGNS), single(SIGNS), single())],
+        "expand_signs": lambda: [(bits().view(2, 3, -1), single(2, 3), single(SIGNS // 2))],
+        "quantize_rows": lambda: [(rows(),)],
+        "dequantize_rows": lambda: [(*reference.quantize_rows(rows()), dtype)],
+    }
+    return makers[operator]()

@@ -1,0 +1,84 @@
+"""Launches the sort, and the moves between tokens and rows."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from moe_backends.records import Plan
+from moe_backends.triton import kernels
+from moe_backends.triton.architecture import Architecture
+from moe_backends.triton.launch import ROW_TILE, THREADS, blocks, contiguous, launch, row_tiles
+
+MAX_GROUPS = 512  # The sort's table has a count for each group and block of ids.
+_IDS = 64  # A program compares every pair of its ids.
+
+
+class Index(NamedTuple):
+    """A plan, in the forms that kernels read. -1 is a dead assignment or a spare row."""
+
+    row_of_assignment: Tensor  # [T, k]
+    token_of_row: Tensor  # [N]
+    weight_of_row: Tensor | None  # [N]
+
+
+def _starts(arch: Architecture, ids: Tensor, groups: int) -> tuple[Tensor, int]:
+    """The first row of each program's share of each group, and the number of programs."""
+    programs = blocks(ids.numel(), _IDS)
+    table = ids.new_zeros(1 + (groups + 1) * programs)
+    launch(
+        arch, kernels.dispatch.count_groups, programs, ids, table, ids.numel(), groups, SIZE=_IDS
+    )
+    return table.cumsum(0), programs
+
+
+def sort(arch: Architecture, ids: Tensor, groups: int) -> Plan:
+    ids, count = ids.contiguous(), ids.numel()
+    order = ids.new_empty(count)
+    if count <= _IDS:
+        offsets = ids.new_empty(groups + 1)
+        launch(arch, kernels.dispatch.sort_few, 1, ids, order, offsets, count, groups, SIZE=_IDS)
+        return Plan(order, offsets, *ids.shape)
+    starts, programs = _starts(arch, ids, groups)
+    launch(
+        arch, kernels.dispatch.place, programs, ids, starts, order, None, count, groups, SIZE=_IDS
+    )
+    return Plan(order, starts[:-1:programs].contiguous(), *ids.shape)
+
+
+def seats(arch: Architecture, ids: Tensor, groups: int) -> Tensor:
+    queue = ids.T.contiguous()
+    (starts, programs), places = _starts(arch, queue, groups), torch.empty_like(queue)
+    arguments = queue, starts, None, places, ids.numel(), groups
+    launch(arch, kernels.dispatch.place, programs, *arguments, SIZE=_IDS)
+    return places.T.contiguous()
+
+
+def index_rows(arch: Architecture, plan: Plan, weights: Tensor | None = None) -> Index:
+    rows = plan.order.shape[0]
+    index = Index(
+        plan.order.new_full((plan.tokens, plan.top_k), -1),
+        plan.order.new_empty(rows),
+        None if weights is None else weights.new_empty(rows),
+    )
+    launch(
+        arch, kernels.dispatch.index_rows, blocks(rows, THREADS),
+        *contiguous(plan.order, plan.offsets, weights), *index,
+        rows, plan.offsets.shape[0] - 1, plan.top_k, SIZE=THREADS,
+    )  # fmt: skip
+    return index
+
+
+def gather(arch: Architecture, x: Tensor, token_of_row: Tensor) -> Tensor:
+    rows = x.new_empty(token_of_row.shape[0], x.shape[1])
+    arguments = x.contiguous(), token_of_row, rows, *rows.shape
+    launch(arch, kernels.dispatch.gather, row_tiles(rows), *arguments, **ROW_TILE)
+    return rows
+
+
+def combine(arch: Architecture, rows: Tensor, index: Index, weights: Tensor | None) -> Tensor:
+    tokens, k = index.row_of_assignment.shape
+    y = rows.new_empty(tokens, rows.shape[1])
+    arguments = *contiguous(rows, index.row_of_assignment, weights), y, tokens, k, y.shape[1]
+    launch(arch, kernels.dispatch.combine, row_tiles(y), *arguments, **ROW_TILE)
+    return y

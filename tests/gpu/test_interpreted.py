@@ -1,0 +1,119 @@
+"""The GPU backends run their own kernels on CPU tensors, in Triton's interpreter."""
+
+import copy
+
+import pytest
+import torch
+
+import moe_backends
+from moe_backends import MLPParameters, conformance
+from moe_backends.conformance import experts, products
+from moe_backends.conformance.guards import Guarded
+from moe_backends.cuda import CudaBackend
+from moe_backends.triton.torch_products import GroupedMM, OnePerGroup
+from moe_backends.xpu import XpuBackend
+from moe_integrations import MoE, add_aux_loss, routing_stats
+from tests.gpu.interpreter import call_interpreting, python_interpreting
+from tests.oracle import assert_near
+from tests.ranks import run_ranks
+
+FAMILIES = ["cuda", "rocm", "xpu"]
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_conformance_in_three_dtypes(name):
+    output = python_interpreting("-m", "moe_backends.conformance", name, "--device", "cpu")
+    lacking_fp8 = 3 * (name == "xpu")
+    assert output.endswith(f"\n{len(conformance.checks()) - lacking_fp8} passed, 0 failed\n")
+
+
+def default_products():
+    for backend, kind in (
+        (CudaBackend(architecture="sm_90"), GroupedMM),
+        (XpuBackend(architecture="xe"), OnePerGroup),
+    ):
+        chosen = []
+
+        def spy(*arguments, choose=backend._products, chosen=chosen):
+            chosen.append(choose(*arguments))
+            return chosen[-1]
+
+        backend._products, guarded = spy, Guarded(backend, CPU)
+        for activation in experts.ACTIVATIONS:
+            case = experts.Case(9, 16, 8, 24, 3, 2, activation, kind is OnePerGroup)
+            experts.check_case(
+                guarded, case._replace(transposed="glu" in activation), torch.bfloat16
+            )
+        assert {type(products) for products in chosen} == {kind}
+        products.check_products(guarded, [5, 0, 9], 16, 24, torch.bfloat16)
+        experts.check_case(guarded, experts.Case(9, experts=2), torch.bfloat16)  # Not aligned.
+
+
+def past_two_to_the_31():
+    """Untouched pages cost nothing, so only the last token and the last expert take memory."""
+    backend, width = moe_backends.registered()["cuda"], 256
+    x = torch.empty(2**31 // width + 2, width, dtype=torch.float16)
+    x[-1] = torch.randn(width)
+    plan = moe_backends.Plan(torch.tensor([len(x) - 1]), torch.tensor([0, 1]), len(x), 1)
+    assert torch.equal(backend.gather(x, plan), x[-1:])
+    w_in, w_out = torch.randn(1, 16, width).half() / 16, torch.randn(1, 1, 16).half()
+    weights, dy = torch.ones(len(x), 1), x.new_ones(len(x), 1)
+    arguments = dy, x[-1:] @ w_in[0].T, x, weights, plan, MLPParameters(w_in, w_out), "silu"
+    wanted = [False, False, True, False, False, False]
+    grads = (
+        b.expert_mlp_backward(*arguments, wanted)[2] for b in (backend, moe_backends.Backend())
+    )
+    assert_near(*grads, 2**-8)
+
+
+def whole_layer():
+    options = {"capacity_factor": 0.8, "seat_by": "score", "z_weight": 0.1, "shared_hidden_dim": 8}
+    x, outcomes = torch.randn(2, 9, 16), []
+    for name in ("rocm", "reference"):
+        torch.manual_seed(0)
+        layer, leaf = MoE(16, 8, 4, backend=name, **options), x.clone().requires_grad_()
+        add_aux_loss(layer, (y := layer(leaf, x[..., 0] > -1)).square().sum()).backward()
+        outcomes.append([y, leaf.grad, [p.grad for p in layer.parameters()], routing_stats(layer)])
+        assert copy.deepcopy(layer).backend == name
+    torch.testing.assert_close(*outcomes)
+
+
+def smaller_cases():
+    default_products()
+    past_two_to_the_31()
+    whole_layer()
+
+
+def test_torch_s_products_huge_tensors_and_a_whole_layer():
+    call_interpreting(smaller_cases)
+
+
+def train_on_each_backend(_):
+    from moe_recipes.lm.module import LanguageModel
+    from tests.recipes.tiny_lm import fitted
+
+    class WithSGD(LanguageModel):  # Adam would hide a gradient of the wrong size.
+        def configure_optimizers(self):
+            self.start = [p.detach().clone() for p in self.parameters()]
+            return torch.optim.SGD(self.parameters(), 0.5)
+
+    right = fitted("model.backend=reference", kind=WithSGD)
+    for name in FAMILIES:
+        moe_backends.registered()[name].checks_itself = False  # Slow here; `whole_layer` has it.
+        model = fitted(f"model.backend={name}", kind=WithSGD)
+        layer = model.decoder.blocks[0].moe
+        assert (layer.backend, len(layer.experts.w_in)) == (name, 2)
+        for mine, theirs, start in zip(
+            model.parameters(), right.parameters(), right.start, strict=True
+        ):
+            assert_near(mine - start, theirs - start, 1e-4)
+            assert (theirs != start).any()
+
+
+def recipe_on_two_ranks():
+    run_ranks(2, train_on_each_backend, seconds=280)
+
+
+def test_the_lm_recipe_on_two_ranks_equals_reference():
+    call_interpreting(recipe_on_two_ranks)

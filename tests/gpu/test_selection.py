@@ -1,0 +1,143 @@
+"""Choosing a backend for a GPU that is only mocked."""
+
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import moe_backends
+from moe_backends import registry
+from moe_backends.cuda import CudaBackend
+from moe_backends.records import FP8, widest_dtype
+from moe_backends.rocm import RocmBackend
+from moe_backends.triton import TritonBackend
+from moe_backends.triton.products import Products
+from moe_backends.triton.torch_products import GroupedMM, OnePerGroup
+from moe_backends.xpu import XpuBackend, sycl
+from moe_integrations import MoE, add_aux_loss, ops, routing_stats
+
+GPU = torch.device("cuda", 0)
+
+
+@pytest.fixture(autouse=True)
+def _fresh_choices():
+    yield
+    registry._select.cache_clear()
+
+
+@pytest.fixture
+def plug_in(monkeypatch):
+    def plug_in(model):
+        kind = "cuda" if isinstance(model, tuple) else "hip" if model.startswith("gfx") else "xpu"
+        for name in ("cuda", "hip", "xpu"):
+            monkeypatch.setattr(torch.version, name, "1" if name == kind else None)
+        module = torch.xpu if kind == "xpu" else torch.cuda
+        properties = SimpleNamespace(gcnArchName=model, has_fp64=model != "arc")
+        monkeypatch.setattr(module, "is_available", lambda: True)
+        monkeypatch.setattr(module, "get_device_capability", lambda _: model)
+        monkeypatch.setattr(module, "get_device_properties", lambda _: properties)
+        return torch.device("xpu" if kind == "xpu" else "cuda", 0)
+
+    return plug_in
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("model", "family", "warp_size", "fp8", "products", "collectives"),
+    [
+        ((8, 0), CudaBackend, 32, None, Products, "NCCL"),
+        ((8, 6), CudaBackend, 32, None, Products, "NCCL"),
+        ((8, 9), CudaBackend, 32, FP8, Products, "NCCL"),
+        ((9, 0), CudaBackend, 32, FP8, GroupedMM, "NCCL"),
+        ((10, 0), CudaBackend, 32, FP8, GroupedMM, "NCCL"),
+        ((12, 1), CudaBackend, 32, FP8, Products, "NCCL"),
+        ("gfx90a:sramecc+:xnack-", RocmBackend, 64, None, Products, "RCCL"),
+        ("gfx942:sramecc+:xnack-", RocmBackend, 64, torch.float8_e4m3fnuz, Products, "RCCL"),
+        ("gfx950", RocmBackend, 64, FP8, Products, "RCCL"),
+        ("gfx1201", RocmBackend, 32, None, Products, "RCCL"),
+        ("max", XpuBackend, 16, None, OnePerGroup, "xccl"),
+    ],
+)
+def test_each_gpu_gets_its_own_settings(
+    plug_in, model, family, warp_size, fp8, products, collectives
+):
+    device = plug_in(model)
+    assert moe_backends.select(device).name == family.name
+    assert collectives in moe_backends.select(device).describe()
+    arch = family().architecture(device)
+    assert (arch.warp_size, arch.fp8) == (warp_size, fp8)
+
+    def chosen(backend):
+        backend.architecture = lambda _: arch
+        return type(backend._products(torch.zeros(3), [torch.ones(2, 8, 8).bfloat16()], False))
+
+    assert (chosen(family()), chosen(family(own_products=True))) == (products, Products)
+
+
+def test_a_named_backend_that_cannot_run_says_what_to_install(plug_in, monkeypatch):
+    plug_in((9, 0))
+    for device, name, message in [
+        (GPU, "rocm", "not built for ROCm; install a ROCm build"),
+        (GPU, "xpu", "runs on xpu devices, not on cuda"),
+        ("xpu", "xpu", "install an XPU build"),
+        ("cpu", "cuda", "TRITON_INTERPRET=1"),
+    ]:
+        with pytest.raises(ValueError, match=f"backend '{name}' cannot run.*{message}"):
+            moe_backends.select(device, name)
+    monkeypatch.setitem(sys.modules, "triton.language", None)
+    with pytest.raises(ValueError, match="Triton does not import.*install the Triton"):
+        moe_backends.select(GPU, "cuda")
+    with pytest.raises(ValueError, match="architecture is 'sm_1'"):
+        CudaBackend(architecture="sm_1")
+
+
+def test_an_old_gpu_gets_reference_and_one_warning(plug_in):
+    plug_in((7, 5))
+    with pytest.warns(UserWarning, match="slower 'reference'.*capability 7.5") as caught:
+        assert [moe_backends.select(GPU).name for _ in range(2)] == ["reference"] * 2
+    assert len(caught) == 1
+
+
+def test_a_dtype_that_the_device_lacks_raises(plug_in, monkeypatch):
+    arc = plug_in("arc")
+    assert widest_dtype(arc) == torch.float32
+    assert not XpuBackend().supports(arc, torch.float64)
+    ampere = CudaBackend(architecture="sm_80")
+    monkeypatch.setattr(ampere, "unavailable_reason", lambda _: None)
+    monkeypatch.setitem(registry._backends, "cuda", ampere)
+    with pytest.raises(TypeError, match="no fp8 products on sm_80"):
+        ops.GroupedLinear(1, 4, 4, fp8=True, backend="cuda")(torch.ones(2, 4), [2])
+
+
+def test_xpu_packs_with_sycl_if_it_builds(monkeypatch):
+    backend, on_xpu = XpuBackend(), SimpleNamespace(device=torch.device("xpu", 0))
+    monkeypatch.setattr(sycl, "packer", lambda _: SimpleNamespace(pack_signs=lambda _: "sycl"))
+    monkeypatch.setattr(TritonBackend, "pack_signs", lambda *_: "triton")
+    assert [b.pack_signs(on_xpu) for b in (backend, backend.next_best())] == ["sycl", "triton"]
+    monkeypatch.setattr(sycl, "packer", lambda _: None)
+    assert backend.pack_signs(on_xpu) == "triton"
+
+
+def test_the_statistics_do_without_fp64(monkeypatch):
+    def step():
+        torch.manual_seed(0)
+        layer = MoE(8, 4, 4, z_weight=0.1)
+        add_aux_loss(layer, layer(torch.randn(9, 8)).sum()).backward()
+        return layer.ledger.last[0].dtype, (routing_stats(layer), layer.router.weight.grad)
+
+    _, expected = step()
+    for module in ("routing.balance", "layer.ledger"):
+        monkeypatch.setattr(f"moe_integrations.{module}.widest_dtype", lambda _: torch.float32)
+    dtype, actual = step()
+    assert dtype == torch.float32
+    torch.testing.assert_close(actual, expected, check_dtype=False, rtol=1e-5, atol=1e-6)
+
+
+def test_triton_and_ipex_are_not_imported_until_they_are_needed():
+    program = (
+        "import sys, moe_integrations, moe_backends; moe_backends.select('cpu');"
+        "assert not {'triton', 'intel_extension_for_pytorch'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
