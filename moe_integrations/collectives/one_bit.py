@@ -1,5 +1,6 @@
 """An all-reduce that sends one bit an element, and carries what it rounds off to the next call."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -72,29 +73,35 @@ class OneBitAllReduce:
     def _exchange(self, x: Tensor, mean: Tensor) -> None:
         backend = moe_backends.select(x.device, self._backend)
         worker_bits, worker_scale = backend.compress_signs(x, self.worker_error)
-        bits, scales = self._swap(worker_bits, worker_scale, self._size)
+        bits, scales = self._start_swap(worker_bits, worker_scale, self._size)()
+        zero_or_nan = (0 * scales).sum()  # Every rank has every scale, so all see an overflow.
         served = torch.empty_like(self.server_error)
         backend.expand_signs(bits[:, None], scales[:, None] / self._size, served)
 
         server_bits, server_scale = backend.compress_signs(served, self.server_error)
-        bits, scales = self._swap(server_bits, server_scale, 1)
-        # An overflow anywhere has by now reached these scales, which all ranks share.
-        zero_or_nan = (0 * scales).sum()
-        backend.feed_back(x, self.worker_error, worker_scale + zero_or_nan)
+        arrival = self._start_swap(server_bits, server_scale + zero_or_nan, 1)
         backend.feed_back(served, self.server_error, server_scale + zero_or_nan)
-        backend.expand_signs(bits[None], (scales + zero_or_nan)[None], mean)
+        backend.feed_back(x, self.worker_error, worker_scale + zero_or_nan)
+        bits, scales = arrival()
+        backend.expand_signs(bits[None], scales[None], mean)
 
-    def _swap(self, bits: Tensor, scale: Tensor, chunks: int) -> tuple[Tensor, Tensor]:
-        """Sends each rank its chunk of `bits`, or the only one -> bits [W, width], scales [W]."""
+    def _start_swap(
+        self, bits: Tensor, scale: Tensor, chunks: int
+    ) -> Callable[[], tuple[Tensor, Tensor]]:
+        """Sends each rank its chunk, or the only one. The result gives bits [W, B], scales [W]."""
         rows = F.pad(bits, (0, chunks * self._width - len(bits))).view(chunks, self._width)
         parts = (scale[None].view(torch.uint8), rows)
         message = torch.cat([part.expand(self._size, -1) for part in parts], dim=1)
         ones = [1] * self._size
         received, works = start_duplex(message, ones, ones, self._group)
-        for work in works:
-            work.wait()
-        scales = received[:, :_SCALE_BYTES].flatten().view(torch.float32)
-        return received[:, _SCALE_BYTES:], scales
+
+        def arrival() -> tuple[Tensor, Tensor]:
+            for work in works:
+                work.wait()
+            scales = received[:, :_SCALE_BYTES].flatten().view(torch.float32)
+            return received[:, _SCALE_BYTES:], scales
+
+        return arrival
 
     def _settle(self, x: Tensor, mean: Tensor) -> None:
         """Nothing travels, so any error that was loaded is paid out whole."""

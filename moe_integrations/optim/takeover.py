@@ -1,7 +1,8 @@
 """Stops a DDP wrapper from averaging the gradients that an optimizer averages itself."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
@@ -31,14 +32,14 @@ class Takeover:
         for hook in list(ddp._forward_pre_hooks.values()):
             if isinstance(hook, Takeover):
                 hook._release()
-        self._ddp: DistributedDataParallel | None = ddp
+        self._ddp = weakref.ref(ddp)  # The model may refer to the optimizer, and keep it alive.
         self.stopped = False
         self._handle = ddp.register_forward_pre_hook(self)
-        self._release: Callable[[], object] = weakref.finalize(optimizer, self._hand_back)
+        self._release: Any = weakref.finalize(optimizer, self._hand_back)
 
     def stop(self, stopped: bool) -> None:
-        if stopped != self.stopped and self._ddp is not None:
-            self._ddp.require_backward_grad_sync = not stopped
+        if stopped != self.stopped and self._release.alive and (ddp := self._ddp()) is not None:
+            ddp.require_backward_grad_sync = not stopped
         self.stopped = stopped
 
     def __call__(self, ddp: DistributedDataParallel, _: object) -> None:
@@ -46,6 +47,6 @@ class Takeover:
             ddp.require_backward_grad_sync = False
 
     def _hand_back(self) -> None:
-        self.stop(False)
+        if self.stopped and (ddp := self._ddp()) is not None:
+            ddp.require_backward_grad_sync = True
         self._handle.remove()
-        self._ddp = None

@@ -6,6 +6,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
 
 from moe_integrations import full_state_dict
+from moe_integrations.collectives.groups import from_every_rank
 from moe_integrations.lightning import MoEStrategy, ReplicaCheck
 from moe_integrations.optim import OneBitAdam, OneBitLamb, ZeroOneAdam
 from tests.lightning.modules import UNEVEN, Module, fit, loader, trainer_for
@@ -54,6 +55,29 @@ def resumed(rank, kind, strategy, folder):
 )
 def test_the_optimizers_train_and_resume_exactly(kind, strategy, tmp_path):
     run_ranks(2, resumed, kind, strategy, tmp_path)
+
+
+class Manual(Compressing):
+    def __init__(self, kind):
+        super().__init__(kind)
+        self.automatic_optimization, self.synchronised = False, []
+
+    def training_step(self, batch):
+        (optimizer := self.optimizers()).zero_grad()
+        self.manual_backward(self.loss(batch))
+        grads = from_every_rank([p.grad.tolist() for p in self.parameters()], None)
+        self.synchronised.append(any(a == b for a, b in zip(*grads, strict=True)))
+        optimizer.step()
+
+
+def by_hand(rank):
+    options = {"gradient_clip_val": None, "limit_val_batches": 0, "accumulate_grad_batches": 1}
+    run(rank, module := Manual(OneBitAdam), {"expert_parallel": 1}, **options)
+    assert module.synchronised == [True] * 3 + [False] * (STEPS - 3)
+
+
+def test_ddp_stays_stopped_in_manual_optimisation():
+    run_ranks(2, by_hand)
 
 
 def overflowing(rank):

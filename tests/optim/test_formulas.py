@@ -171,3 +171,14 @@ def test_zero_one_adam_s_variance_updates_grow_rarer():
     optimizer = ZeroOneAdam([nn.Parameter(torch.ones(1))], var_update_scaler=3, var_freeze_step=40)
     exact = [step for step in range(1, 99) if optimizer._is_exact(step)]
     assert exact == [1, 2, 3, 4, 6, 8, 12, 16, 20, 24, 32, 40]
+
+
+def test_lamb_reports_its_coefficients():
+    weights = [nn.Parameter(torch.full((4,), value)) for value in (0.5, 0.0, 20.0)]
+    optimizer = OneBitLamb(weights)
+    for weight in weights:
+        weight.grad = torch.ones(4)  # The first update is all ones.
+    optimizer.step()
+    first = optimizer.get_lamb_coeffs()
+    optimizer.step()
+    assert first == pytest.approx([0.5, 1, 10])
