@@ -15,7 +15,6 @@ from moe_integrations.collectives.all_to_all import all_to_all, start_duplex
 from moe_integrations.collectives.groups import rank_in, require_same, size_of
 
 _VERSION = 1
-_SCALE_BYTES = 4
 
 
 class OneBitAllReduce:
@@ -71,35 +70,37 @@ class OneBitAllReduce:
         return out if direct else out.copy_(mean.view(out.shape))
 
     def _exchange(self, x: Tensor, mean: Tensor) -> None:
-        backend = moe_backends.select(x.device, self._backend)
-        worker_bits, worker_scale = backend.compress_signs(x, self.worker_error)
-        bits, scales = self._start_swap(worker_bits, worker_scale, self._size)()
+        """Scales go ahead of their signs, so that each error is fed back while the signs travel."""
+        backend, size = moe_backends.select(x.device, self._backend), self._size
+        bits, scale = backend.compress_signs(x, self.worker_error)
+        arrivals = self._send(scale.expand(size)), self._send(self._in_chunks(bits, size))
+        scales = arrivals[0]()
         zero_or_nan = (0 * scales).sum()  # Every rank has every scale, so all see an overflow.
-        served = torch.empty_like(self.server_error)
-        backend.expand_signs(bits[:, None], scales[:, None] / self._size, served)
+        backend.feed_back(x, self.worker_error, scale + zero_or_nan)
 
-        server_bits, server_scale = backend.compress_signs(served, self.server_error)
-        arrival = self._start_swap(server_bits, server_scale + zero_or_nan, 1)
-        backend.feed_back(served, self.server_error, server_scale + zero_or_nan)
-        backend.feed_back(x, self.worker_error, worker_scale + zero_or_nan)
-        bits, scales = arrival()
+        served = torch.empty_like(self.server_error)
+        backend.expand_signs(arrivals[1]()[:, None], scales[:, None] / size, served)
+        bits, scale = backend.compress_signs(served, self.server_error)
+        scale = scale + zero_or_nan
+        arrivals = self._send(scale.expand(size)), self._send(self._in_chunks(bits, 1))
+        backend.feed_back(served, self.server_error, scale)
+        scales, bits = (arrival() for arrival in arrivals)
         backend.expand_signs(bits[None], scales[None], mean)
 
-    def _start_swap(
-        self, bits: Tensor, scale: Tensor, chunks: int
-    ) -> Callable[[], tuple[Tensor, Tensor]]:
-        """Sends each rank its chunk, or the only one. The result gives bits [W, B], scales [W]."""
+    def _in_chunks(self, bits: Tensor, chunks: int) -> Tensor:
+        """A row of bytes for each rank: its own chunk, or the only one."""
         rows = F.pad(bits, (0, chunks * self._width - len(bits))).view(chunks, self._width)
-        parts = (scale[None].view(torch.uint8), rows)
-        message = torch.cat([part.expand(self._size, -1) for part in parts], dim=1)
-        ones = [1] * self._size
-        received, works = start_duplex(message, ones, ones, self._group)
+        return rows.expand(self._size, -1)
 
-        def arrival() -> tuple[Tensor, Tensor]:
+    def _send(self, rows: Tensor) -> Callable[[], Tensor]:
+        """Starts sending row r to rank r. Call the result for a row from each rank."""
+        ones = [1] * self._size
+        received, works = start_duplex(rows, ones, ones, self._group)
+
+        def arrival() -> Tensor:
             for work in works:
                 work.wait()
-            scales = received[:, :_SCALE_BYTES].flatten().view(torch.float32)
-            return received[:, _SCALE_BYTES:], scales
+            return received
 
         return arrival
 

@@ -148,7 +148,7 @@ def usage(rank):
     (reducer := OneBitAllReduce(2**14))(tensor)
     with traffic() as sent:
         reducer(tensor)
-    assert (sent.calls, sent.bytes) == (2, 2 * (2**14 // 16 + 4))
+    assert (sent.calls, sent.bytes) == (4, 2 * (2**14 // 16 + 4))
     if rank == 0:  # Alone, so a collective would hang.
         with pytest.raises(ValueError, match="tensor has 3 elements.*needs 4"):
             OneBitAllReduce(4)(torch.ones(3))

@@ -105,7 +105,7 @@ def counted(rank):
             step(optimizer, traffic if i in (1, 6, 8) else contextlib.nullcontext) for i in range(9)
         ]
         assert full <= sent[1].bytes < 1.01 * full
-        assert sent[6].calls == 3  # The gradient's norm, then the two phases.
+        assert sent[6].calls == 5  # The gradient's norm, then each phase's scales and signs.
         assert 30 * sent[6].bytes <= full
     assert (sent[8].calls, sent[8].bytes) == (1, 8)  # A local step.
 
