@@ -95,6 +95,9 @@ def check_offsets(offsets: Tensor, groups: int | None, rows: int, like: Tensor) 
         sound = (offsets <= ends).all() & (offsets[0] == 0)
         torch._assert_async(sound, "offsets must rise from 0 to at most the number of rows")
         return
+    values = offsets.tolist()
+    if values[0] == 0 and values[-1] <= rows and values == sorted(values):
+        return  # Quicker than the checks below, which name the fault.
     check_range("offsets", offsets, 0, rows + 1)
     check_range("offsets[0]", offsets[:1], 0, 1)
     check_range("offsets.diff()", offsets.diff(), 0, rows + 1)

@@ -11,7 +11,7 @@ from moe_backends import checks
 from moe_backends.activations import ACTIVATIONS
 from moe_backends.cpu import library
 from moe_backends.interface import Backend
-from moe_backends.records import MLPParameters, Plan, dense
+from moe_backends.records import GateGradients, GateRule, Gates, MLPParameters, Plan, dense
 
 _MAX_SELECTION_PASSES = 32  # The kernel makes a pass for each choice; a sort is faster past this.
 
@@ -34,6 +34,57 @@ class CpuBackend(Backend):
 
     def describe(self) -> str:
         return f"C++ kernels, {self.variant}"
+
+    def linear(self, x: Tensor, w: Tensor) -> Tensor:
+        if not _has_kernel(x):
+            return super().linear(x, w)
+        checks.check_tensor("x", x, (None, None), x)
+        checks.check_tensor("w", w, (None, x.shape[1]), x)
+        y, w = x.new_empty(x.shape[0], w.shape[0], dtype=torch.float32), dense(w[None])
+        self._call("moe_linear", *_setting(x), x.contiguous(), x.shape[0], _stack(w), y)
+        return y
+
+    def linear_weight_grad(self, x: Tensor, dy: Tensor) -> Tensor:
+        if not _has_kernel(x):
+            return super().linear_weight_grad(x, dy)
+        checks.check_tensor("x", x, (None, None), x)
+        checks.check_tensor("dy", dy, (x.shape[0], None), x)
+        (x, dy), grad = (
+            _contiguous(x, dy),
+            x.new_empty(dy.shape[1], x.shape[1], dtype=torch.float32),
+        )
+        self._call("moe_linear_weight_grad", *_setting(x), x, x.shape[0], dy, _stack(grad[None]))
+        return grad
+
+    def gate(
+        self, logits: Tensor, mask: Tensor | None, bias: Tensor | None, rule: GateRule
+    ) -> Gates:
+        if not _has_gate_kernel(logits, rule):
+            return super().gate(logits, mask, bias, rule)
+        checks.check_gate(logits, mask, bias, rule)
+        logits, mask, bias = _contiguous(logits, mask, bias)
+        (tokens, experts), threads = logits.shape, torch.get_num_threads()
+        probs, weights = torch.empty_like(logits), logits.new_empty(tokens, rule.k)
+        ids = logits.new_empty(tokens, rule.k, dtype=torch.int64)
+        sums = logits.new_zeros(threads, 2 * experts + 2, dtype=torch.float64)
+        self._call("moe_gate", threads, _gate(logits, mask, rule), bias, probs, ids, weights, sums)
+        sums = sums.sum(0)
+        others = sums[experts:-2].float(), sums[-2].float(), sums[-1].float()
+        return Gates(weights, ids, probs, sums[:experts].long(), *others)
+
+    def gate_backward(
+        self, grads: GateGradients, logits: Tensor, mask: Tensor | None, ids: Tensor, rule: GateRule
+    ) -> Tensor:
+        if not _has_gate_kernel(logits, rule) or grads.probs is not None:
+            return super().gate_backward(grads, logits, mask, ids, rule)
+        checks.check_gate_backward(grads, logits, mask, ids, rule)
+        checks.check_range("ids", ids, 0, logits.shape[1])
+        given = (grads.weights, ids.shape), (grads.importance, logits.shape[1:]), (grads.z, ())
+        by = [logits.new_zeros(shape) if grad is None else grad for grad, shape in given]
+        logits, mask, *inputs = _contiguous(logits, mask, ids, *by)
+        result, threads = torch.empty_like(logits), torch.get_num_threads()
+        self._call("moe_gate_backward", threads, _gate(logits, mask, rule), *inputs, result)
+        return result
 
     def top_k(self, scores: Tensor, k: int) -> Tensor:
         if not _has_kernel(scores) or k > _MAX_SELECTION_PASSES or scores.numel() >= 2**31:
@@ -222,6 +273,16 @@ class _Mlp:
 
 def _has_kernel(tensor: Tensor) -> bool:
     return tensor.is_cpu and tensor.dtype in (torch.float32, torch.bfloat16)
+
+
+def _has_gate_kernel(logits: Tensor, rule: GateRule) -> bool:
+    usual = not rule.sigmoid and rule.k <= _MAX_SELECTION_PASSES and logits.numel() < 2**31
+    return usual and logits.is_cpu and logits.dtype == torch.float32
+
+
+def _gate(logits: Tensor, mask: Tensor | None, rule: GateRule) -> library.GateArgument:
+    addresses = logits.data_ptr(), _address(mask)
+    return library.GateArgument(*logits.shape, rule.k, rule.normalize, rule.scale, *addresses)
 
 
 def _setting(tensor: Tensor) -> tuple[int, bool]:

@@ -28,9 +28,22 @@ class MlpArgument(ctypes.Structure):
     )
 
 
+class GateArgument(ctypes.Structure):
+    _fields_ = (
+        *((name, c_int64) for name in ("tokens", "experts", "k", "normalize")),
+        ("scale", ctypes.c_double),
+        *((name, c_void_p) for name in ("logits", "mask")),
+    )
+
+
 _INT, _DATA, _STACK, _MLP = c_int64, c_void_p, POINTER(StackArgument), POINTER(MlpArgument)
 _SIGNATURES: dict[str, list[Any]] = {
+    "moe_peak": [_INT, _INT, _INT, _DATA],
     "moe_top_k": [_INT, _DATA, _INT, _INT, _INT, _DATA],
+    "moe_linear": [_INT, _INT, _DATA, _INT, _STACK, _DATA],
+    "moe_linear_weight_grad": [_INT, _INT, _DATA, _INT, _DATA, _STACK],
+    "moe_gate": [_INT, POINTER(GateArgument), *[_DATA] * 5],
+    "moe_gate_backward": [_INT, POINTER(GateArgument), *[_DATA] * 5],
     "moe_sort": [_DATA, _INT, _INT, _DATA, _DATA],
     "moe_combine": [_INT, _INT, _DATA, _DATA, _DATA, _INT, _INT, _INT, _DATA],
     "moe_grouped_mm": [_INT, _INT, _DATA, _INT, _DATA, _STACK, _DATA, _DATA],
@@ -59,6 +72,8 @@ def load(variant: str) -> ctypes.CDLL:
         )
     library = ctypes.CDLL(str(path))
     for name, argument_types in _SIGNATURES.items():
+        if not hasattr(library, name):
+            raise OSError(f"the {variant} kernels are older than their source; install again")
         getattr(library, name).argtypes = argument_types
     return library
 

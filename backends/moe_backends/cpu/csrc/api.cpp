@@ -3,7 +3,7 @@
 
 #include "expert_mlp.h"
 #include "fp8.h"
-#include "routing.h"
+#include "gate.h"
 #include "signs.h"
 
 #define MOE_EXPORT extern "C" __attribute__((visibility("default")))
@@ -76,9 +76,31 @@ MOE_EXPORT int moe_usable_variants() {
 #endif
 }
 
+// For the benchmark. `operations` gets what each thread did.
+MOE_EXPORT int moe_peak(Index threads, Index bfloat16, Index words, Index* operations) {
+  return typed(bfloat16, [&](auto element) {
+    in_parallel(threads, [&](Index thread) {
+      operations[thread] = multiply_in_registers<decltype(element)>(words);
+    });
+  });
+}
+
 MOE_EXPORT int moe_top_k(Index threads, const float* scores, Index tokens, Index experts, Index k,
                          Index* ids) {
   return guarded([&] { top_k(threads, {scores, experts}, tokens, experts, k, ids); });
+}
+
+MOE_EXPORT int moe_gate(Index threads, const Gate* gate, const float* bias, float* probs,
+                        Index* ids, float* weights, double* sums) {
+  return guarded([&] { gate_forward(*gate, threads, bias, probs, ids, weights, sums); });
+}
+
+MOE_EXPORT int moe_gate_backward(Index threads, const Gate* gate, const Index* ids,
+                                 const float* weight_grads, const float* importance_grad,
+                                 const float* z_grad, float* logit_grads) {
+  return guarded([&] {
+    gate_backward(*gate, threads, ids, weight_grads, importance_grad, *z_grad, logit_grads);
+  });
 }
 
 MOE_EXPORT int moe_sort(const Index* ids, Index assignments, Index groups, Index* order,
@@ -92,6 +114,29 @@ MOE_EXPORT int moe_combine(Index threads, Index bfloat16, const void* rows, cons
     using T = decltype(element);
     combine<T>(threads, {static_cast<const T*>(rows), columns}, row_of, weights, tokens, k, columns,
                static_cast<T*>(y));
+  });
+}
+
+// The router's product: x [tokens, depth] by w [lines, depth], in fp32.
+MOE_EXPORT int moe_linear(Index threads, Index bfloat16, const void* x, Index tokens,
+                          const StackArgument* w, float* y) {
+  return typed(bfloat16, [&](auto element) {
+    using T = decltype(element);
+    Team team(threads);
+    const Index offsets[] = {0, tokens};
+    grouped_product<T>(team, {offsets, 0, 1}, {static_cast<const T*>(x), w->depth},
+                       w->as<const T>(), Destination<float, T>{{y, w->lines}});
+  });
+}
+
+MOE_EXPORT int moe_linear_weight_grad(Index threads, Index bfloat16, const void* x, Index tokens,
+                                      const void* y_grad, const StackArgument* gradient) {
+  return typed(bfloat16, [&](auto element) {
+    using T = decltype(element);
+    Team team(threads);
+    const Index offsets[] = {0, tokens};
+    grouped_weight_grad<T>(team, {offsets, 0, 1}, {static_cast<const T*>(x), gradient->depth},
+                           {static_cast<const T*>(y_grad), gradient->lines}, gradient->as<float>());
   });
 }
 

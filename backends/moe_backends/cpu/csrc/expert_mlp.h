@@ -48,7 +48,7 @@ struct Waves {
   template <class T>
   Waves(const ExpertMlp<T>& mlp, Index threads) {
     const Index row_bytes = (mlp.w_in.lines + mlp.hidden_dim()) * sizeof(T);
-    for (Groups wave{mlp.experts.offsets, 0, 0}; wave.last < mlp.experts.last;) {
+    for (Groups wave{mlp.experts.offsets, 0, 0, mlp.experts.last}; wave.last < mlp.experts.last;) {
       wave.first = wave.last++;
       while (wave.last < mlp.experts.last &&
              wave.rows_of(wave.last).end * row_bytes <= threads * kWaveBytesPerThread)
@@ -95,6 +95,8 @@ void expert_mlp_forward(const ExpertMlp<T>& mlp, Index threads, float* y, T* sav
 // and each panel's share of the routing weight's gradient.
 template <class T>
 struct ThroughActivation {
+  static constexpr bool kFitsRegisters = false;
+
   Activation activation;
   Index hidden_dim;
   const float* weights;
@@ -140,14 +142,6 @@ struct ThroughActivation {
     }
   }
 };
-
-template <class T>
-float dot(const T* a, const T* b, Index size) {
-  Vec sum{};
-  for_each_vector(size,
-                  [&](Index i, Index count) { sum += load(a + i, count) * load(b + i, count); });
-  return sum_lanes(sum);
-}
 
 // A gradient is stored as its weights are.
 template <class T>

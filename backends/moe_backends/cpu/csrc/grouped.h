@@ -1,18 +1,24 @@
 // Products in which each group of rows has its own weights, on all threads.
 #pragma once
 
+#include "stream.h"
 #include "team.h"
 
 namespace moe {
 
 // One group's rows times some lines of its weights.
 template <class T, class Sink>
-void multiply_group(Rows<const T> input, Stack<const T> weights, Index group, Range rows,
-                    Range columns, Sink sink, Workspace& workspace) {
+void multiply_group(Groups groups, Index group, Rows<const T> input, Stack<const T> weights,
+                    Range rows, Range columns, Sink sink, Workspace& workspace) {
   if (rows.size() <= 0) return;
-  multiply(Operand<T>{input.from(rows.begin)}, weights[group].from(columns.begin),
-           {rows.size(), columns.size(), weights.depth},
-           sink.of_group(group, weights.lines).from(rows.begin, columns.begin), workspace);
+  const Shape shape{rows.size(), columns.size(), weights.depth};
+  const Operand<T> left{input.from(rows.begin)}, right = weights[group].from(columns.begin);
+  const Sink target = sink.of_group(group, weights.lines).from(rows.begin, columns.begin);
+  // By the whole group's rows, so that the threads' shares change no bit.
+  if (groups.rows_of(group).size() <= kTileRows && !weights.transposed)
+    return stream(left.rows, right.rows, shape, target);
+  multiply(left, right, shape, target, workspace,
+           weights[groups.busy_after(group)].from(columns.begin));
 }
 
 // sink[row] = weights[group of row] · input[row]. A bias is [groups, lines].
@@ -24,7 +30,7 @@ void grouped_product(Team& team, Groups groups, Rows<const T> input, Stack<const
     for_each_share(groups, part, parts, [&](Index group, Share share) {
       const Range all = groups.rows_of(group), mine = share.of(all.size());
       const Range rows{all.begin + mine.begin, all.begin + mine.end};
-      multiply_group(input, weights, group, rows, columns, sink, workspace);
+      multiply_group(groups, group, input, weights, rows, columns, sink, workspace);
     });
   };
   team.cover(groups.rows(), weights.lines, groups_met, work);
@@ -43,23 +49,23 @@ inline Range rows_of_tokens(const Index* token_of_row, Range rows, Range tokens)
 // of tokens and visits every group, in order.
 template <class T>
 void scattered_product(Team& team, Groups groups, Rows<const T> input, Stack<const T> weights,
-                       Destination<float, T> destination, Index tokens) {
-  destination.add = true;
+                       Destination<float, T, true> destination, Index tokens) {
   const auto groups_met = [&](Index) { return groups.count(); };
   team.cover(groups.rows(), weights.lines, groups_met,
              [&](Index part, Index parts, Range columns, Workspace& workspace) {
                for (Index group = groups.first; group < groups.last; ++group) {
                  const Range rows = rows_of_tokens(destination.rows.index, groups.rows_of(group),
                                                    piece(tokens, part, parts));
-                 multiply_group(input, weights, group, rows, columns, destination, workspace);
+                 multiply_group(groups, group, input, weights, rows, columns, destination,
+                                workspace);
                }
              });
 }
 
 // gradient[group] = Σ output_grad[row] ⊗ input[row], over the group's rows; zeros if it has none.
-template <class T>
+template <class T, class Out>
 void grouped_weight_grad(Team& team, Groups groups, Rows<const T> input, Rows<const T> output_grad,
-                         Stack<T> gradient) {
+                         Stack<Out> gradient) {
   if (gradient.transposed)
     return grouped_weight_grad(team, groups, output_grad, input, gradient.transpose());
   const auto groups_met = [&](Index parts) { return divide_up(groups.count(), parts); };
@@ -67,12 +73,12 @@ void grouped_weight_grad(Team& team, Groups groups, Rows<const T> input, Rows<co
              [&](Index part, Index parts, Range columns, Workspace& workspace) {
                for_each_share(groups, part, parts, [&](Index group, Share share) {
                  const Range rows = groups.rows_of(group), lines = share.of(gradient.lines);
-                 multiply(
-                     Operand<T>{output_grad.from(rows.begin, lines.begin), true},
-                     Operand<T>{input.from(rows.begin, columns.begin), true},
-                     {lines.size(), columns.size(), rows.size()},
-                     Destination<T, T>{gradient.stored(group).from(lines.begin, columns.begin)},
-                     workspace);
+                 const auto target = gradient.stored(group).from(lines.begin, columns.begin);
+                 if (rows.size() == 0) return clear(target, lines.size(), columns.size());
+                 multiply(Operand<T>{output_grad.from(rows.begin, lines.begin), true},
+                          Operand<T>{input.from(rows.begin, columns.begin), true},
+                          {lines.size(), columns.size(), rows.size()}, Destination<Out, T>{target},
+                          workspace);
                });
              });
 }

@@ -18,6 +18,10 @@ struct Range {
   Index size() const { return end - begin; }
 };
 
+struct Shape {
+  Index rows, columns, depth;
+};
+
 // The part-th of `parts` nearly equal pieces of [0, n), cut at multiples of `unit`.
 inline Range piece(Index n, Index part, Index parts, Index unit = 1) {
   const Index units = divide_up(n, unit);
@@ -39,6 +43,12 @@ struct Rows {
   }
   operator Rows<const T>() const { return {data, stride, index}; }
 };
+
+template <class T>
+void clear(Rows<T> rows, Index height, Index width) {
+  if (width == rows.stride && !rows.index) width *= std::exchange(height, 1);
+  for (Index row = 0; row < height; ++row) std::memset(rows[row], 0, width * sizeof(T));
+}
 
 // One side of a product: lines that each run along the depth. A line is a row, or a column if
 // the operand is transposed.

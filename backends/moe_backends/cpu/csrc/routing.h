@@ -15,28 +15,31 @@ inline int32_t ordered_key(float score) {
   return score != score ? INT32_MAX : bits < 0 ? -magnitude : magnitude;
 }
 
-// ids[token] = the k largest of scores[token], best first, ties to the lower index.
+// ids = the places of the k largest keys, best first, ties to the lower index. It spoils the keys.
+inline void choose(int32_t* keys, int32_t count, Index k, Index* ids) {
+  for (Index choice = 0; choice < k; ++choice) {
+    // Two reductions with no early exit, which the compiler vectorises.
+    int32_t best = INT32_MIN, id = count;
+    for (int32_t e = 0; e < count; ++e) best = std::max(best, keys[e]);
+    for (int32_t e = 0; e < count; ++e) {
+      const int32_t candidate = keys[e] == best ? e : count;
+      id = candidate < id ? candidate : id;
+    }
+    ids[choice] = id;
+    keys[id] = INT32_MIN;
+  }
+}
+
 inline void top_k(Index threads, Rows<const float> scores, Index tokens, int32_t experts, Index k,
                   Index* ids) {
   const ScratchRows<int32_t> scratch(threads, experts);
   in_parallel(threads, [&](Index thread) {
     int32_t* keys = scratch.rows()[thread];
-    const int32_t count = experts;
     const Range mine = piece(tokens, thread, threads);
     for (Index token = mine.begin; token < mine.end; ++token) {
-      std::transform(scores[token], scores[token] + count, keys,
+      std::transform(scores[token], scores[token] + experts, keys,
                      [](float s) { return ordered_key(s); });
-      for (Index choice = 0; choice < k; ++choice) {
-        // Two reductions with no early exit, which the compiler vectorises.
-        int32_t best = INT32_MIN, id = count;
-        for (int32_t e = 0; e < count; ++e) best = std::max(best, keys[e]);
-        for (int32_t e = 0; e < count; ++e) {
-          const int32_t candidate = keys[e] == best ? e : count;
-          id = candidate < id ? candidate : id;
-        }
-        ids[token * k + choice] = id;
-        keys[id] = INT32_MIN;
-      }
+      choose(keys, experts, k, ids + token * k);
     }
   });
 }

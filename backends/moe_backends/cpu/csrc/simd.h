@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <functional>
 #include <type_traits>
 #include <utility>
 
@@ -158,11 +159,30 @@ MOE_INLINE Vec zip(Vec a, Vec b, std::integer_sequence<int, Lane...>) {
 #endif
 }
 
-MOE_INLINE float sum_lanes(Vec value) {
+template <class Combine>
+MOE_INLINE float reduce_lanes(Vec value, Combine combine) {
   constexpr auto lanes = std::make_integer_sequence<int, kLanes>{};
   for (int round = 0; round < __builtin_ctz(kLanes); ++round)
-    value = zip<0>(value, value, lanes) + zip<kLanes / 2>(value, value, lanes);
+    value = combine(zip<0>(value, value, lanes), zip<kLanes / 2>(value, value, lanes));
   return value[0];
+}
+
+MOE_INLINE float sum_lanes(Vec value) { return reduce_lanes(value, std::plus<Vec>{}); }
+MOE_INLINE Vec maximum(Vec a, Vec b) { return a > b ? a : b; }
+
+// True in the lanes below `count`.
+MOE_INLINE auto first_lanes(Index count) {
+  Bits lanes;
+  for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+  return lanes < uint32_t(count);
+}
+
+template <class T>
+float dot(const T* a, const T* b, Index size) {
+  Vec sum{};
+  for_each_vector(size,
+                  [&](Index i, Index count) { sum += load(a + i, count) * load(b + i, count); });
+  return sum_lanes(sum);
 }
 
 // Zipping the upper half of a square with the lower, log2(kLanes) times, transposes it.

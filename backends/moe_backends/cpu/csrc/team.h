@@ -11,12 +11,18 @@ namespace moe {
 struct Groups {
   const Index* offsets;
   Index first, last;
+  Index all = last;  // In the offsets, of which these may be a part.
 
   Index count() const { return last - first; }
   Index first_row() const { return offsets[first]; }
   Index rows() const { return offsets[last] - first_row(); }
   Range rows_of(Index group) const {
     return {offsets[group] - first_row(), offsets[group + 1] - first_row()};
+  }
+  // The next group with rows, or else this one.
+  Index busy_after(Index group) const {
+    const Index* end = std::upper_bound(offsets + group + 1, offsets + all + 1, offsets[group + 1]);
+    return end > offsets + all ? group : end - offsets - 1;
   }
   Index group_of(Index row) const {
     return std::upper_bound(offsets + first, offsets + last, first_row() + row) - offsets - 1;

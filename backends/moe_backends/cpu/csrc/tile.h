@@ -2,6 +2,7 @@
 #pragma once
 
 #include "pack.h"
+#include "prefetch.h"
 
 namespace moe {
 
@@ -9,8 +10,9 @@ using Tile = float[kTileRows][kPanelColumns];
 
 // tile = (resume ? tile : 0) + left · panel, for the first Height rows and Width vectors.
 template <class T, int Height, int Width>
-void multiply_fixed_tile(const float* const* left, const float* panel, Index words, bool resume,
-                         Tile& tile) {
+MOE_INLINE void multiply_fixed_tile(const float* const* left, const float* panel, Index words,
+                                    bool resume, Lookahead& lookahead, Tile& tile) {
+  Lookahead ahead = lookahead;
   Vec sums[Height][Width];
 #pragma GCC unroll 8
   for (int row = 0; row < Height; ++row)
@@ -19,6 +21,7 @@ void multiply_fixed_tile(const float* const* left, const float* panel, Index wor
 
 #pragma GCC unroll 2
   for (Index word = 0; word < words; ++word) {
+    ahead.step();
     Vec right[Width];
 #pragma GCC unroll 4
     for (int v = 0; v < Width; ++v) right[v] = load(panel + word * kPanelColumns + v * kLanes);
@@ -31,11 +34,39 @@ void multiply_fixed_tile(const float* const* left, const float* panel, Index wor
         sums[row][v] = multiply_add<T>(sums[row][v], splat(value), right[v]);
     }
   }
+  lookahead = ahead;
 
 #pragma GCC unroll 8
   for (int row = 0; row < Height; ++row)
 #pragma GCC unroll 4
     for (int v = 0; v < Width; ++v) store(tile[row] + v * kLanes, sums[row][v]);
+}
+
+// The usual case, in which the sums go from the registers straight to a sink.
+template <class T, class Sink>
+__attribute__((noinline)) void multiply_whole_tile(const float* const* left, const float* panel,
+                                                   Index words, Lookahead& lookahead,
+                                                   const Sink& target) {
+  Tile tile;
+  multiply_fixed_tile<T, kTileRows, kTileVectors>(left, panel, words, false, lookahead, tile);
+  const Sink sink = target;
+  sink.write(tile, kTileRows, kPanelColumns);
+}
+
+// A tile's arithmetic with no memory behind it, which is the processor's peak. Returns the count of
+// multiplications and additions.
+template <class T>
+Index multiply_in_registers(Index words) {
+  constexpr int kSums = kTileRows * kTileVectors;
+  volatile float unknown = 0;  // To the compiler, which would otherwise leave the work out.
+  Vec sums[kSums];
+  const Vec factor = splat(unknown);
+  for (Vec& sum : sums) sum = splat(unknown);
+  for (Index word = 0; word < words; ++word)
+#pragma GCC unroll 32
+    for (int i = 0; i < kSums; ++i) sums[i] = multiply_add<T>(sums[i], factor, sums[i]);
+  for (const Vec& sum : sums) unknown = sum_lanes(sum);
+  return 2 * words * kSums * kLanes * kPerWord<T>;
 }
 
 // The smallest instance that covers `rows` by `columns`.
