@@ -33,7 +33,7 @@ class Ledger:
         with torch.inference_mode(False):
             self.handle = torch.tensor(number, device="cpu")
         self.follows_steps = follows_steps
-        self.last: tuple[Tensor, Tensor] | None = None  # The last call's sums and losses.
+        self.last: tuple[Tensor, Tensor | None] | None = None  # The last call's sums and losses.
         self.gradient: Tensor | None = None  # Set for the length of a backward pass.
         self.ties_passed = 0
         # Gives what a trainer will multiply this rank's whole loss by.

@@ -17,6 +17,7 @@ from moe_integrations.layer.base import ShardableLayer
 from moe_integrations.layer.ledger import Ledger
 from moe_integrations.layer.shard_state import keep_own_part, mark_shard
 from moe_integrations.ops.library import autocast, exporting
+from moe_integrations.ops.passes import in_inference
 from moe_integrations.routing.balance import Balance, Sums
 from moe_integrations.routing.capacity import capacity, seats
 from moe_integrations.routing.choice import ExpertChoice
@@ -132,7 +133,7 @@ class MoE(ShardableLayer):
             hasattr(r, "update_bias") and getattr(r, "bias_rate", 1) for r in self.routers()
         )
         self.ledger = Ledger(follows_steps=biased or balance_scope == "step")
-        for given in (self.router, self.experts):
+        for given in (self.router, self.experts) if device or dtype else ():
             given.to(device=device, dtype=dtype)
         self.register_state_dict_post_hook(mark_shard)
         self.register_load_state_dict_pre_hook(keep_own_part)
@@ -275,6 +276,9 @@ class MoE(ShardableLayer):
         totals, earlier_load = add_up(), None
         if self.balance.scope == "step" and self.training:
             earlier_load = Sums.unpack(self.ledger.earlier(totals, router_index)).load
+        elif not torch.compiler.is_compiling() and in_inference():
+            self.ledger.last = totals, None  # `routing_stats` makes the losses, if it is asked.
+            return y
         losses = self.balance.losses(Sums.unpack(totals), earlier_load)
         value = self.balance_weight * losses[0] + self.z_weight * losses[1]
         if not (self.balance_weight or self.z_weight):

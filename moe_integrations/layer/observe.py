@@ -26,7 +26,8 @@ def routing_stats(model: nn.Module) -> dict[str, dict[str, Any]]:
     for name, layer in layers_in(model, MoE).items():
         if layer.ledger.last is None:
             continue
-        sums, (balance, z) = Sums.unpack(layer.ledger.last[0]), layer.ledger.last[1]
+        sums, losses = Sums.unpack(layer.ledger.last[0]), layer.ledger.last[1]
+        balance, z = layer.balance.losses(sums, None) if losses is None else losses
         stats[name] = {
             "tokens": sums.tokens.round().long(),
             "counts": sums.counts.round().long(),

@@ -21,6 +21,11 @@ def in_reentrant_first_pass() -> bool:
     return applying is None or applying.f_locals["cls"].__name__ != "CompiledFunction"
 
 
+def in_inference() -> bool:
+    """No backward pass can follow from this forward pass."""
+    return not (torch.is_grad_enabled() or in_reentrant_first_pass() or in_backward())
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """From within a backward pass: calls `callback` when that pass ends."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)

@@ -32,12 +32,16 @@ class Sums(NamedTuple):
     importance: Tensor  # [E] and for its probability.
 
     def packed(self) -> Tensor:
-        dtype = widest_dtype(self.tokens.device)
-        return torch.cat([field.to(dtype).flatten() for field in self])
+        # The one wide field promotes the others, which saves a cast of each.
+        tokens = self.tokens.to(widest_dtype(self.tokens.device))
+        scalars = torch.stack([tokens, *self[1:_SCALARS]])
+        return torch.cat([scalars, *self[_SCALARS:]])
 
     @staticmethod
     def unpack(vector: Tensor) -> "Sums":
-        return Sums(*vector[:_SCALARS].unbind(), *vector[_SCALARS:].view(3, -1).unbind())
+        experts = (vector.shape[0] - _SCALARS) // 3
+        scalars, *by_expert = vector.split([_SCALARS, experts, experts, experts])
+        return Sums(*scalars.unbind(), *by_expert)
 
 
 @dataclass(frozen=True)
