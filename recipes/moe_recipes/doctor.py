@@ -66,7 +66,7 @@ def examine(device: "torch.device") -> bool:
 
     import moe_backends
     from moe_backends import conformance
-    from moe_recipes.bench import layer
+    from moe_recipes.bench.compare import QUICK_PEERS, Comparison
     from moe_recipes.bench.shapes import SHAPES
 
     in_use, backends, healthy = moe_backends.select(device).name, moe_backends.registered(), True
@@ -81,7 +81,8 @@ def examine(device: "torch.device") -> bool:
         healthy &= all(outcomes)
         shapes, rounds = (["fine", "decode"], 3) if device.type == "cpu" else (list(SHAPES), 20)
         try:
-            layer.compare(shapes, ["bfloat16"], torch.get_num_threads(), rounds, name)
+            threads = [torch.get_num_threads()]
+            Comparison(shapes, ["bfloat16"], rounds, name, threads, peers=QUICK_PEERS).run()
         except Exception as error:  # The report is most needed when something is broken.
             print(f"  FAILED {type(error).__name__}: {error}")
             healthy = False

@@ -13,7 +13,7 @@ from moe_backends.conformance.oracle import assert_near
 from moe_backends.interface import OPERATORS
 from moe_backends.records import FP8
 from moe_integrations import MoE, add_aux_loss
-from moe_recipes.bench import layer as bench
+from moe_recipes.bench.compare import QUICK_PEERS, Comparison
 from moe_recipes.bench.shapes import SHAPES
 
 DEVICE = torch.accelerator.current_accelerator(check_available=True)
@@ -93,4 +93,4 @@ def test_benchmark(backend, capsys):
     """It raises if a peer's output differs."""
     with capsys.disabled():
         print(f"\n{torch.get_device_module(DEVICE).get_device_name()}, torch {torch.__version__}")
-        bench.compare(list(SHAPES), ["bfloat16"], 1, 20, backend.name)
+        Comparison(list(SHAPES), ["bfloat16"], 20, backend.name, peers=QUICK_PEERS).run()

@@ -10,10 +10,8 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from moe_integrations import MoE
+import moe_backends
 from moe_recipes import cli, train
-from moe_recipes.bench import layer as bench
-from moe_recipes.bench.shapes import SHAPES, Shape
 from moe_recipes.lm import data
 from moe_recipes.lm.checkpoint import load_decoder
 from moe_recipes.text import MAX_FILE_BYTES
@@ -145,20 +143,5 @@ def test_doctor_names_the_backend_in_use(capsys):
     cli.main(["doctor", "--quick"])
     lines = capsys.readouterr().out.splitlines()
     (in_use,) = (line for line in lines if "in use" in line)
-    assert in_use.split()[0] == bench.moe_backends.select("cpu").name
+    assert in_use.split()[0] == moe_backends.select("cpu").name
     assert any("cpu-avx2" in line for line in lines)
-
-
-@pytest.mark.parametrize("activation", ["relu", "swiglu"])
-def test_bench_compares_outputs_before_it_times(activation, monkeypatch, capsys):
-    pytest.importorskip("transformers")
-    monkeypatch.setitem(SHAPES, "fine", shape := Shape(64, 32, 16, 4, 2, activation))
-    monkeypatch.setattr(bench, "warm_allocator", lambda: False)
-    cli.main(["bench", "--shapes", "fine", "--rounds", "1"])
-    assert capsys.readouterr().out.count("\nfine ") == 6  # Two dtypes of three layers.
-
-    layer = MoE(*shape[1:5], activation=activation)
-    peer = bench.peers_of(layer, shape)["transformers"]
-    peer.experts.down_proj = torch.nn.Parameter(1.01 * layer.experts.w_out)
-    with pytest.raises(ValueError, match="the outputs differ"):
-        bench.check_agreement(layer, peer, torch.randn(1, 64, 32))

@@ -1,39 +1,64 @@
 """The arguments of `moe bench`."""
 
+import os
+from pathlib import Path
 from typing import Any
 
 from moe_recipes.arguments import positive
-from moe_recipes.bench.shapes import SHAPES
+from moe_recipes.bench.shapes import SHAPES, random_shapes, shape_name
+
+_PEERS = ("torch", "transformers", "compiled", "deepspeed", "tutel", "zentorch", "liger")
+_FOR_THE_LAYER = ("ranks", "modes", "routings", "peers", "output")
+
+
+def _run(
+    link: int | None,
+    subject: str | None,
+    shapes: list[str],
+    random: int,
+    dtypes: list[str],
+    threads: list[int],
+    **options: Any,
+) -> None:
+    shapes = shapes + random_shapes(random)
+    given = {name: value for name in _FOR_THE_LAYER if (value := options.pop(name)) is not None}
+    if subject is None and link is None:
+        if max(threads) > 1 and given.get("ranks", 1) == 1:
+            os.environ.setdefault("OMP_PROC_BIND", "true")  # Before torch starts its threads.
+        from moe_recipes.bench.compare import Comparison
+
+        Comparison(shapes or list(SHAPES), dtypes, threads=threads, **options, **given).run()
+        return
+    if given or len(threads) > 1:
+        raise ValueError(f"--{next(iter(given), 'threads, with several counts,')} is for the layer")
+    from moe_recipes.bench import all_reduce, bookkeeping, exchange, recipe_step
+
+    options["threads"] = threads[0]
+    if subject == "strategy":
+        if link is not None:
+            raise ValueError("--strategy runs on loopback; leave out --link")
+        bookkeeping.measure(20 * options["rounds"], options["backend"])
+    elif subject is not None:
+        {"all-reduce": all_reduce, "recipe": recipe_step}[subject].compare(link, **options)
+    elif link is not None:
+        exchange.compare(link, shapes or ["fine"], dtypes, **options)
 
 
 def add_bench(commands: Any) -> None:
-    def run(
-        link: int | None,
-        subject: str | None,
-        shapes: list[str] | None,
-        dtypes: list[str],
-        **options: Any,
-    ) -> None:
-        from moe_recipes.bench import all_reduce, bookkeeping, exchange, layer, recipe_step
-
-        if subject == "strategy":
-            if link is not None:
-                raise ValueError("--strategy runs on loopback; leave out --link")
-            bookkeeping.measure(20 * options["rounds"], options["backend"])
-        elif subject is not None:
-            {"all-reduce": all_reduce, "recipe": recipe_step}[subject].compare(link, **options)
-        elif link is None:
-            layer.compare(shapes or list(SHAPES), dtypes=dtypes, **options)
-        else:
-            exchange.compare(link, shapes or ["fine"], dtypes, **options)
-
-    parser = commands.add_parser("bench", help="time the layer beside transformers' MoE block")
-    dtypes = ["float32", "bfloat16"]
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES)
-    parser.add_argument("--dtypes", nargs="+", choices=dtypes, default=dtypes)
-    parser.add_argument("--threads", type=positive, default=1)
-    parser.add_argument("--rounds", type=positive, default=5, help="the fastest one counts")
-    parser.add_argument("--backend", default="auto")
+    parser = commands.add_parser("bench", help="time the layer beside the peers that are installed")
+    add, dtypes = parser.add_argument, ["float32", "bfloat16"]
+    names = f"{', '.join(SHAPES)}, or tokens,D,H,experts,k[,activation]"
+    add("--shapes", nargs="+", type=shape_name, default=[], help=names)
+    add("--random", type=positive, default=0, metavar="N", help="N seeded shapes that fit no tile")
+    add("--dtypes", nargs="+", choices=dtypes, default=dtypes)
+    add("--modes", nargs="+", choices=["training", "inference"], help="by default, training")
+    add("--routings", nargs="+", choices=["even", "skewed"], help="skewed sends half to one expert")
+    add("--threads", nargs="+", type=positive, default=[1])
+    add("--ranks", type=positive, help="CPU ranks that share the experts, with tokens each")
+    add("--peers", nargs="*", choices=_PEERS, help="by default, all that are installed")
+    add("--rounds", type=positive, default=5, help="the fastest one counts")
+    add("--backend", default="auto")
+    add("--output", type=Path, metavar="DIR", help="also write bench.json and bench.svg there")
     instead = parser.add_mutually_exclusive_group()
     subjects = {
         "strategy": "MoEStrategy's own work in the lm recipe",
@@ -54,4 +79,4 @@ def add_bench(commands: Any) -> None:
         metavar="MBIT",
         help="use two network namespaces on a link of this speed; alone, it times the exchange",
     )
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=_run)

@@ -17,7 +17,7 @@ from moe_integrations import MoE, add_aux_loss, init_distributed, shard_experts
 from moe_integrations.collectives.all_to_all import Transfer
 from moe_recipes.bench.link import bytes_over_link, run_on, two_nodes
 from moe_recipes.bench.measure import fastest_seconds, warm_allocator
-from moe_recipes.bench.shapes import SHAPES
+from moe_recipes.bench.shapes import shape_of
 
 CHUNKS = 4
 _TIMES = ("compute", "exchange", "serial", "overlap")
@@ -91,7 +91,7 @@ def _bytes(whole: MoE, x: Tensor) -> dict[str, int]:
 
 
 def _run_rank(shape: str, dtype: str, threads: int, rounds: int, backend: str) -> None:
-    world, sizes, kind = init_distributed("cpu"), SHAPES[shape], getattr(torch, dtype)
+    world, sizes, kind = init_distributed("cpu"), shape_of(shape), getattr(torch, dtype)
     warm_allocator()
     torch.set_num_threads(threads)
     torch.manual_seed(0)

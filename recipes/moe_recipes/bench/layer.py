@@ -3,90 +3,95 @@
 It needs nothing but torch, so that it runs on a borrowed GPU as it is.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Collection
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 import moe_backends
-from moe_integrations import MoE, add_aux_loss, record_routing
-from moe_recipes.bench.measure import fastest_seconds, saved_bytes, warm_allocator
-from moe_recipes.bench.peers import peers_of
-from moe_recipes.bench.shapes import SHAPES, Shape
+from moe_backends.cpu import CpuBackend
+from moe_integrations import MoE, aux_loss_in_backward, routing_stats, shard_experts
+from moe_integrations.collectives.groups import size_of
+from moe_recipes.bench import machine
+from moe_recipes.bench.measure import fastest_seconds, peak_bytes, saved_bytes
+from moe_recipes.bench.peers import peers_for
+from moe_recipes.bench.results import Case, Result, Timing
 
-_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 3e-2}  # Of the largest output.
-_ROW = "{:<8}{:<10}{:<14}{:>9}{:>10}{:>11}"
-
-
-def compare(
-    shapes: Sequence[str], dtypes: Sequence[str], threads: int, rounds: int, backend: str
-) -> None:
-    """On the GPU, if there is one and `backend` is not for the CPU."""
-    torch.set_num_threads(threads)
-    device = torch.accelerator.current_accelerator(check_available=True)
-    named = moe_backends.registered().get(backend)
-    if device is None or (named and named.device_type == "cpu"):
-        device = torch.device("cpu")
-    kernels, setting = moe_backends.select(device, backend), f"on {device.type}"
-    if device.type == "cpu":
-        setting = f"threads: {threads}, {'warm' if warm_allocator() else 'default'} allocator"
-    print(f"{kernels.name} ({kernels.describe()}), {setting}.")
-    print("Forward and backward, but forward only for decode. A speed-up is ours over that peer.")
-    print(_ROW.format("shape", "dtype", "layer", "ms", "speed-up", "saved MiB"))
-    for name in shapes:
-        for dtype in dtypes:
-            for row in _measure(SHAPES[name], device, getattr(torch, dtype), rounds, backend):
-                print(_ROW.format(name, dtype, *row), flush=True)
+# Of the largest output, and for what share of the tokens. In bf16 most peers round their logits,
+# and so send near ties to other experts.
+_AGREEMENT = {torch.float32: (1e-4, 0.99), torch.bfloat16: (3e-2, 0.75)}
 
 
-def _measure(
-    shape: Shape, device: torch.device, dtype: torch.dtype, rounds: int, backend: str
-) -> list[list[str]]:
+def measure(
+    case: Case, device: torch.device, backend: str, rounds: int, peers: Collection[str] | None
+) -> Result:
+    """Collective, if there is a process group. `peers` None takes all that are installed."""
+    torch.set_num_threads(case.threads)
     torch.manual_seed(0)
-    placed: dict[str, Any] = {"device": device, "dtype": dtype}
+    shape, placed = case.shape, dict[str, Any](device=device, dtype=getattr(torch, case.dtype))
     ours = MoE(*shape[1:5], activation=shape.activation, backend=backend, **placed)
-    x = torch.randn(1, shape.tokens, shape.model_dim, requires_grad=shape.training, **placed)
-    dy, peers = torch.randn_like(x), peers_of(ours, shape)
-    for peer in peers.values():
-        check_agreement(ours, peer, x)
-    contenders = {"ours": ours} | peers
+    torch.manual_seed(dist.get_rank() if case.ranks > 1 else 0)
+    x, dy = (torch.randn(1, shape.tokens, shape.model_dim, **placed) for _ in range(2))
+    if case.skewed:
+        _send_half_to_one_expert(ours, x)
+    builders = peers_for(shape, device).items()
+    others = {
+        name: build(ours, shape) for name, build in builders if peers is None or name in peers
+    }
+    if case.ranks > 1:
+        shard_experts(ours, case.ranks)
+    for name in sorted(others.keys() - {"compiled"}):  # That one would be compiled once more.
+        check_agreement(name, ours, others[name], torch.randn(1, 256, shape.model_dim, **placed))
 
-    def step(module: nn.Module) -> None:
-        y = module(x)
-        if shape.training:
-            add_aux_loss(module, (y * dy).sum()).backward()
-            x.grad = None
-            module.zero_grad()
-        torch.get_device_module(device).synchronize()
+    contenders, timings = {"ours": ours} | others, {}
+    x.requires_grad_(shape.training)
+    steps = {name: functools.partial(_step, module, x, dy) for name, module in contenders.items()}
+    with torch.set_grad_enabled(shape.training), aux_loss_in_backward(ours):
+        seconds = fastest_seconds(steps, rounds * (1 if shape.operations > 2e9 else 4))
+        for name, module in contenders.items():
+            memory = saved_bytes(module, x), peak_bytes(steps[name], device)
+            timings[name] = Timing(1e3 * seconds[name], *(size / 2**20 for size in memory))
+    return Result(case, timings, **_limits(ours, case, moe_backends.select(device, backend)))
 
-    with torch.set_grad_enabled(shape.training):
-        steps: Any = {
-            name: lambda module=module: step(module) for name, module in contenders.items()
-        }
-        seconds = fastest_seconds(steps, rounds if shape.training else 4 * rounds)
-        saved = {name: saved_bytes(module, x) / 2**20 for name, module in contenders.items()}
-    speed_ups = {name: f"{seconds[name] / seconds['ours']:.2f}x" for name in peers}
-    return [
-        [name, f"{1000 * seconds[name]:.2f}", speed_ups.get(name, ""), f"{saved[name]:.1f}"]
-        for name in contenders
-    ]
+
+def _step(module: nn.Module, x: Tensor, dy: Tensor) -> None:
+    y = module(x)
+    if x.requires_grad:
+        y.backward(dy)
+        x.grad = None
+        module.zero_grad()
+    torch.get_device_module(x.device).synchronize()
+    if size_of(None) > 1:
+        dist.barrier()
 
 
 @torch.no_grad()
-def check_agreement(ours: MoE, peer: Any, x: Tensor) -> None:
-    """Raises unless the outputs agree.
+def _send_half_to_one_expert(layer: Any, x: Tensor) -> None:
+    x[0, :, 0] = -4
+    x[0, ::2, 0] = 4
+    layer.router.weight[:, 0] = 0
+    layer.router.weight[0, 0] = 1
 
-    In bf16 the peer rounds its logits, so it sends near ties elsewhere. Those tokens are compared
-    on the peer's choice.
-    """
-    their_ids, theirs = peer.gate(x)[2], peer(x).float()
-    with record_routing(ours) as recorded:
-        mine = ours(x)
-    alike = (recorded[""][0].sort().values == their_ids.sort().values).all(1)
-    mine = mine.where(alike[:, None], ours(x, routing=their_ids)).float()
-    error, share = (mine - theirs).abs().max() / theirs.abs().max(), alike.float().mean()
-    if not (error <= _TOLERANCE[x.dtype] and share >= 0.75):
-        raise ValueError(
-            f"the outputs differ by {error:.1e}, and {share:.0%} of tokens are routed alike"
-        )
+
+def _limits(layer: MoE, case: Case, backend: moe_backends.Backend) -> dict[str, float]:
+    if not isinstance(backend, CpuBackend) or case.ranks > 1:
+        return {}
+    dtype, busy = getattr(torch, case.dtype), routing_stats(layer)[""]["counts"].count_nonzero()
+    limits = machine.limits(backend, dtype, case.threads)
+    return {
+        "least_ms": 1e3 * limits.seconds(case.shape, int(busy), dtype),
+        "peak_gflops": limits.operations / 1e9,
+        "memory_gb_per_second": limits.bytes / 1e9,
+    }
+
+
+@torch.no_grad()
+def check_agreement(name: str, ours: MoE, peer: nn.Module, x: Tensor) -> None:
+    """Raises unless the outputs agree."""
+    mine, theirs, (tolerance, least) = ours(x).float(), peer(x).float(), _AGREEMENT[x.dtype]
+    errors = (mine - theirs).abs().amax(-1) / theirs.abs().max()
+    if not (share := (errors <= tolerance).float().mean()) >= least:
+        raise ValueError(f"the outputs differ from those of {name} for {1 - share:.0%} of tokens")

@@ -1,9 +1,11 @@
 """Timing and memory, the same way for every contender."""
 
 import ctypes
+import itertools
 import platform
 import time
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -40,3 +42,18 @@ def saved_bytes(module: nn.Module, x: Tensor) -> int:
         module(x)
     given = {tensor.untyped_storage().data_ptr() for tensor in (x, *module.parameters())}
     return sum(storage.nbytes() for address, storage in storages.items() if address not in given)
+
+
+def peak_bytes(step: Callable[[], object], device: torch.device) -> int:
+    """The most that `step` holds in tensors. A library's own scratch memory is not seen."""
+    if device.type != "cpu":
+        memory = torch.get_device_module(device)
+        memory.reset_peak_memory_stats()
+        before = memory.memory_allocated()
+        step()
+        return memory.max_memory_allocated() - before
+    with torch.autograd.profiler_legacy.profile(profile_memory=True) as profile:
+        step()
+    events: Any = profile.function_events
+    changes = sorted((e.time_range.end, e.self_cpu_memory_usage) for e in events)
+    return max(itertools.accumulate((size for _, size in changes), initial=0))

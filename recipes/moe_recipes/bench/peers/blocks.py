@@ -1,6 +1,5 @@
-"""Other implementations of the layer, built on our layer's weights."""
+"""The peers for one process: a router, then grouped products or fused experts."""
 
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -10,18 +9,6 @@ from torch.nn import functional as F
 from moe_backends import ACTIVATIONS
 from moe_integrations import MoE
 from moe_recipes.bench.shapes import Shape
-
-
-def peers_of(layer: MoE, shape: Shape) -> dict[str, nn.Module]:
-    """Those that are installed and can run this shape on the layer's device."""
-    device, peers = next(layer.parameters()).device, dict[str, nn.Module]()
-    if hasattr(F, "grouped_mm"):
-        peers["torch"] = GroupedBlock(layer, shape)
-    if find_spec("transformers") and hasattr(F, "grouped_mm"):
-        peers["transformers"] = transformers_block(layer, shape)
-    if find_spec("liger_kernel") and device.type != "cpu" and shape.activation == "swiglu":
-        peers["liger"] = LigerBlock(layer, shape)
-    return peers
 
 
 class GroupedBlock(nn.Module):
@@ -82,3 +69,20 @@ def transformers_block(layer: MoE, shape: Shape) -> nn.Module:
     setattr(block.experts, "gate_up_proj" if gated else "up_proj", layer.experts.w_in)
     block.experts.down_proj, block.gate.weight = layer.experts.w_out, layer.router.weight
     return block
+
+
+def compiled_transformers_block(layer: MoE, shape: Shape) -> Any:
+    torch.compiler.reset()  # Each shape gets kernels of its own, however many came before.
+    return torch.compile(transformers_block(layer, shape), dynamic=False)
+
+
+class ZentorchBlock(GroupedBlock):
+    """The same router, before AMD's fused experts. It is for inference only."""
+
+    def experts(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+        import zentorch  # noqa: F401
+
+        y, routing = torch.zeros_like(x), (weights.float(), ids.int())
+        fused = torch.ops.zentorch.zentorch_fused_moe
+        fused(y, x, self.w_in, self.w_out, None, None, *routing, False, "silu")
+        return y

@@ -1,0 +1,32 @@
+"""Other implementations of the layer, built on our layer's weights. None is a dependency."""
+
+from collections.abc import Callable
+from importlib.util import find_spec
+
+import torch
+from torch import nn
+
+from moe_integrations import MoE
+from moe_integrations.collectives.groups import size_of
+from moe_recipes.bench.peers import blocks, expert_parallel
+from moe_recipes.bench.shapes import Shape
+
+
+def peers_for(shape: Shape, device: torch.device) -> dict[str, Callable[[MoE, Shape], nn.Module]]:
+    """How to build those that are installed and can do this work."""
+    cpu, gated = device.type == "cpu", shape.activation == "swiglu"
+    grouped = size_of(None) == 1 and hasattr(nn.functional, "grouped_mm")
+    block = grouped and find_spec("transformers")
+    peers = {
+        "torch": (blocks.GroupedBlock, grouped),
+        "transformers": (blocks.transformers_block, block),
+        "compiled": (blocks.compiled_transformers_block, block),
+        "liger": (blocks.LigerBlock, grouped and gated and not cpu and find_spec("liger_kernel")),
+        "zentorch": (
+            blocks.ZentorchBlock,
+            grouped and gated and cpu and not shape.training and find_spec("zentorch"),
+        ),
+        "deepspeed": (expert_parallel.DeepSpeedLayer, cpu and find_spec("deepspeed")),
+        "tutel": (expert_parallel.tutel_layer, cpu and find_spec("tutel")),
+    }
+    return {name: build for name, (build, usable) in peers.items() if usable}  # type: ignore[misc]
