@@ -11,7 +11,7 @@ train: $(VENV)/installed
 	$(BIN)/moe-train $(ARGS)
 
 test: $(VENV)/installed-for-tests
-	$(BIN)/pytest --numprocesses 2 $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: $(VENV)/installed-for-tests
 	$(BIN)/ruff check
