@@ -41,14 +41,14 @@ class _Driver:
 @contextlib.contextmanager
 def compiling_for(arch):
     """Inside, a launch compiles its kernel and runs nothing. Gives the distinct results."""
-    compiled = {}
+    compiled, active = {}, property(lambda _: _Driver(arch))
 
     def run(kernel, programs, arguments, options):
         binary = kernel.warmup(*arguments, grid=(programs,), **options)
         compiled[binary.hash] = Compiled(kernel, arguments, options, binary)
 
     with (
-        mock.patch.object(triton.runtime.driver, "_active", _Driver(arch)),
+        mock.patch.object(type(triton.runtime.driver), "active", active, create=True),
         mock.patch.object(launch, "run", run),
     ):
         yield compiled.values()
