@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import os
 import platform
 import time
 from collections.abc import Callable, Mapping
@@ -52,8 +53,9 @@ def peak_bytes(step: Callable[[], object], device: torch.device) -> int:
         before = memory.memory_allocated()
         step()
         return memory.max_memory_allocated() - before
-    with torch.autograd.profiler_legacy.profile(profile_memory=True) as profile:
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or the profiler logs each start and stop.
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
         step()
-    events: Any = profile.function_events
-    changes = sorted((e.time_range.end, e.self_cpu_memory_usage) for e in events)
+    recorded: Any = profile.kineto_results
+    changes = sorted((e.start_ns(), e.nbytes()) for e in recorded.events() if e.nbytes())
     return max(itertools.accumulate((size for _, size in changes), initial=0))
