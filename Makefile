@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 KERNELS := $(wildcard backends/moe_backends/cpu/csrc/*)
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: train test lint test-asan
+.PHONY: train test lint docs test-asan
 
 # For example: make train ARGS="data.path=book.txt trainer.max_steps=3000"
 train: $(VENV)/installed
@@ -19,6 +19,9 @@ lint: $(VENV)/installed-for-tests
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(KERNELS) backends/moe_backends/xpu/*.cpp
+
+docs: $(VENV)/installed-for-tests
+	$(BIN)/mkdocs build
 
 # The conformance suite on a copy of the kernels that is built with GCC's AddressSanitizer.
 test-asan: $(VENV)/installed-for-tests
@@ -36,6 +39,6 @@ $(VENV)/installed: pyproject.toml setup.py constraints.txt $(KERNELS)
 	touch $@
 
 $(VENV)/installed-for-tests: $(VENV)/installed
-	$(PIP) --editable '.[test,lint]'
+	$(PIP) --editable '.[test,lint,docs]'
 	-$(BIN)/moe setup fairseq
 	touch $@
