@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from moe_backends.records import widest_dtype
 from moe_integrations.collectives.mirrored import mirrored
 from moe_integrations.exchange.placement import Placement
 from moe_integrations.parallel.attributes import changed
@@ -53,7 +54,8 @@ def _loss_of_all_ranks(
     """Collective. E · Σₑ (assignments of e) · (probability of e) / rows², with layers pooled."""
     if not isinstance(gate_logits, tuple):
         return 0
-    sums = gate_logits[0].new_zeros(2 * num_experts + 1, dtype=torch.float64)
+    device = gate_logits[0].device
+    sums = torch.zeros(2 * num_experts + 1, dtype=widest_dtype(device), device=device)
     for logits in gate_logits:
         probs = logits.softmax(-1)
         real = probs.new_full((len(probs), 1), not idle, dtype=torch.bool)

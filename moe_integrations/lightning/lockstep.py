@@ -14,6 +14,7 @@ import torch.distributed as dist
 from lightning.pytorch.callbacks import ProgressBar
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from moe_backends.records import widest_dtype
 from moe_integrations.collectives.dtensors import is_dtensor
 from moe_integrations.collectives.groups import device_of, from_every_rank
 from moe_integrations.layer.base import layers_in
@@ -90,9 +91,8 @@ class Lockstep(pl.Callback):
         rows = 0 if self.is_filler else _rows_in(batch)
         own = float(self._count(batch)) if self._trainer.training and not self.is_filler else rows
         mixed = self.is_filler and not all(marks)
-        totals = torch.tensor(
-            [own, self.is_filler, mixed], dtype=torch.float64, device=device_of(None)
-        )
+        flags, device = [own, self.is_filler, mixed], device_of(None)
+        totals = torch.tensor(flags, dtype=widest_dtype(device), device=device)
         self._counting = own, totals, dist.all_reduce(totals, async_op=True)
         self._logs.rows = rows
 

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torchmetrics import Metric
 
+from moe_backends.records import widest_dtype
 from moe_integrations.collectives.groups import from_every_rank
 from moe_integrations.parallel.attributes import changed
 
@@ -69,7 +70,8 @@ class StepLogs:
         del options["self"]
         if is_number:
             number = torch.as_tensor(value).detach().clone()
-            options["value"] = number if number.is_floating_point() else number.double()
+            wide = widest_dtype(self._module.device)
+            options["value"] = number if number.is_floating_point() else number.to(wide)
         self._held.append((hook, options))
 
     def take(self) -> list[Entry]:

@@ -9,13 +9,14 @@ from typing import Any
 import lightning.pytorch as pl
 import torch
 from lightning.pytorch.callbacks import WeightAveraging
-from lightning.pytorch.overrides.distributed import prepare_for_backward
+from lightning.pytorch.overrides.distributed import _register_ddp_comm_hook, prepare_for_backward
 from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from moe_backends.records import widest_dtype
 from moe_integrations._checks import check_choice, check_dtype, check_int
 from moe_integrations.checkpoint import load_checkpoint, save_checkpoint
 from moe_integrations.checkpoint.folder import Stored
@@ -208,6 +209,11 @@ class MoEStrategy(DDPStrategy):
             fully_shard_model(self._module, self.layout, self._mesh, {}, self._reduce_dtype)
             register_fsdp_forward_method(self._module, "training_step")
 
+    def _register_ddp_hooks(self) -> None:
+        """Lightning's own leaves the hook out, without a word, on any device but CUDA."""
+        hook = self._ddp_comm_state, self._ddp_comm_hook, self._ddp_comm_wrapper
+        _register_ddp_comm_hook(self.model, *hook)  # type: ignore[arg-type]
+
     def teardown(self) -> None:
         if self._run is not None:
             self._run.close()
@@ -270,7 +276,8 @@ class MoEStrategy(DDPStrategy):
             and reduce_op in ("mean", "avg")
             and not tensor.is_floating_point()
         ):
-            tensor = tensor.double()  # Lightning would cut the mean of integers to an integer.
+            # Lightning would cut the mean of integers to an integer.
+            tensor = tensor.to(widest_dtype(tensor.device))
         return super().reduce(tensor, group, reduce_op)
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:

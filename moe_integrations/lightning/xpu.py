@@ -11,6 +11,7 @@ from typing import Any
 import lightning.pytorch as pl
 import torch
 from lightning.pytorch.accelerators import Accelerator, AcceleratorRegistry
+from lightning.pytorch.overrides.distributed import _register_ddp_comm_hook
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
@@ -72,9 +73,9 @@ def _wrap_in_ddp(strategy: Any, model: nn.Module) -> DistributedDataParallel:
     ddp = DistributedDataParallel(
         model, device_ids=strategy.determine_ddp_device_ids(), **strategy._ddp_kwargs
     )
-    hook, wrapper = strategy._ddp_comm_hook, strategy._ddp_comm_wrapper
-    if hook is not None and type(strategy)._register_ddp_hooks is DDPStrategy._register_ddp_hooks:
-        ddp.register_comm_hook(strategy._ddp_comm_state, wrapper(hook) if wrapper else hook)
+    if type(strategy)._register_ddp_hooks is DDPStrategy._register_ddp_hooks:
+        hook = strategy._ddp_comm_state, strategy._ddp_comm_hook, strategy._ddp_comm_wrapper
+        _register_ddp_comm_hook(ddp, *hook)
     return ddp
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from moe_backends.records import sum_dtype
+from moe_backends.records import sum_dtype, widest_dtype
 from moe_integrations._checks import check_number
 from moe_integrations.collectives.all_to_all import all_to_all
 from moe_integrations.collectives.dtensors import is_dtensor, local
@@ -54,7 +54,7 @@ def clip_grad_norm_(
 
     norms, device = [], parameters[0].device
     for groups, grads in grads_by_groups.items():
-        norm = nn.utils.get_total_norm(grads, norm_type).to(device, torch.float64)
+        norm = nn.utils.get_total_norm(grads, norm_type).to(device, widest_dtype(device))
         norms.append(norm_over(groups, norm, norm_type))
     total = norm_over([stages] if stages else [], torch.stack(norms).norm(norm_type), norm_type)
     total = total.to(

@@ -7,12 +7,12 @@ import io
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Generic, TypeVar
 
-import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed import ProcessGroup
 
+from moe_backends.records import widest_dtype
 from moe_integrations.collectives.groups import device_of, rank_in, size_of
 from moe_integrations.layer.base import ExpertLayer, ShardableLayer, layers_in
 from moe_integrations.parallel.attributes import changed
@@ -23,10 +23,8 @@ Batch = TypeVar("Batch")
 
 def rows_in(batch: Any) -> int:
     """The length of the batch's first tensor or array, or else of its list of strings."""
-    leaves = list(_leaves(batch))
-    for kind in (Tensor | np.ndarray, list | tuple):
-        if (first := next((leaf for leaf in leaves if isinstance(leaf, kind)), None)) is not None:
-            return len(first)
+    if leaves := sorted(_leaves(batch), key=lambda leaf: isinstance(leaf, list | tuple)):
+        return len(leaves[0])
     raise ValueError(
         f"The batch, a {type(batch).__name__}, holds no tensor to count; give a function as count="
     )
@@ -80,7 +78,7 @@ def in_step(
     loader: Iterable[Batch], count: Callable[[Batch], Any], group: ProcessGroup | None
 ) -> Iterator[tuple[Batch, float, bool]]:
     """Collective. Yields (batch, weight, is it a filler) until no rank has a batch left."""
-    batches, size, nothing = iter(loader), size_of(group), object()
+    batches, size, device, nothing = iter(loader), size_of(group), device_of(group), object()
     spare: Any = nothing  # A copy of the first batch, since user code may change one in place.
     while True:
         fresh: Any = next(batches, nothing)
@@ -89,7 +87,7 @@ def in_step(
         if spare is nothing and not dry and size > 1:
             spare = copy.deepcopy(fresh)
         flags = [own, not dry, dry and spare is nothing]
-        totals = torch.tensor(flags, dtype=torch.float64, device=device_of(group))
+        totals = torch.tensor(flags, dtype=widest_dtype(device), device=device)
         if size > 1:
             dist.all_reduce(totals, group=group)
         total, ranks_with_a_batch, ranks_to_lend_to = totals.tolist()

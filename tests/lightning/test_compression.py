@@ -6,6 +6,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
 
 from moe_integrations import full_state_dict
+from moe_integrations.collectives import HalfHookState, half_hook
 from moe_integrations.collectives.groups import from_every_rank
 from moe_integrations.lightning import MoEStrategy, ReplicaCheck
 from moe_integrations.optim import OneBitAdam, OneBitLamb, ZeroOneAdam
@@ -98,7 +99,11 @@ def test_after_the_freeze_a_dense_overflow_skips_the_step_on_all_ranks():
 
 
 def rounded(rank):
-    options = [{"reduce_dtype": "fp16", "expert_parallel": 1}, {"exchange_dtype": "bf16"}]
+    options = [
+        {"reduce_dtype": "fp16", "expert_parallel": 1},
+        {"ddp_comm_hook": half_hook, "ddp_comm_state": HalfHookState()},
+        {"exchange_dtype": "bf16"},
+    ]
     return [fit(rank, UNEVEN[:2], strategy)[0] for strategy in options]
 
 

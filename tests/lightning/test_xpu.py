@@ -1,6 +1,7 @@
 """`Trainer(accelerator="xpu")`, with two devices that are only mocked."""
 
 import pickle
+import sys
 from unittest import mock
 
 import lightning.pytorch as pl
@@ -9,8 +10,15 @@ import torch
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.data import DataLoader
 
+from moe_integrations import EvenBatches
 from moe_integrations.lightning import MoEStrategy, XPUAccelerator, xpu
+from tests.lightning.modules import Module, trainer_for
+from tests.models import DIM
+from tests.ranks import run_ranks
 
 
 @pytest.fixture
@@ -76,9 +84,42 @@ def test_several_devices_use_xccl_and_no_cuda_stream(devices, strategy, monkeypa
     ddp.assert_called_once_with("the model", device_ids=[1])
 
 
-def test_a_communication_hook_is_not_dropped(devices):
-    trainer = trainer_with(strategy=DDPStrategy(ddp_comm_hook=print, ddp_comm_state="state"))
+@pytest.mark.parametrize("kind", [DDPStrategy, MoEStrategy])
+def test_a_communication_hook_is_registered_once(devices, kind):
+    trainer = trainer_with(strategy=kind(ddp_comm_hook=print, ddp_comm_state="state"))
     trainer.accelerator.setup(trainer)
-    with mock.patch.object(xpu, "DistributedDataParallel"):
-        ddp = trainer.strategy._setup_model(torch.nn.Identity())
-    ddp.register_comm_hook.assert_called_once_with("state", print)
+    trainer.strategy.model = pl.LightningModule()
+    with mock.patch.object(xpu, "DistributedDataParallel") as ddp:
+        DDPStrategy.configure_ddp(trainer.strategy)
+    ddp.return_value.register_comm_hook.assert_called_once_with(state="state", hook=print)
+
+
+class NoDoubles(TorchDispatchMode):
+    def __torch_dispatch__(self, operator, types, arguments=(), named=None):
+        result = operator(*arguments, **named or {})
+        assert torch.float64 not in [getattr(t, "dtype", None) for t in tree_leaves(result)]
+        return result
+
+
+class Counting(Module):
+    def loss(self, batch):
+        self.log("rows", len(batch))
+        return super().loss(batch)
+
+    def on_train_end(self):
+        assert self.trainer.strategy.reduce(torch.tensor(self.global_rank)) == 0.5
+
+
+def without_fp64(rank):
+    for name, module in list(sys.modules.items()):
+        if name.startswith("moe_") and "widest_dtype" in vars(module):
+            module.widest_dtype = lambda _: torch.float32
+    module = Counting(experts=4, dtype=torch.float32, backend="reference")
+    data = DataLoader([torch.randn(3, DIM)] * (1 + rank), batch_size=None)
+    with NoDoubles():
+        trainer_for(2, max_epochs=1).fit(module, data, data)
+        return [weight for _, weight in EvenBatches(data, module)]
+
+
+def test_training_makes_no_fp64_tensor_on_a_device_that_lacks_it():
+    assert run_ranks(2, without_fp64) == [[1, 0], [1, 2]]
