@@ -18,7 +18,7 @@ from moe_integrations.optim.bucket import ALONE, Bucket, Kind, Replicas
 from moe_integrations.optim.spread import Spread
 from moe_integrations.optim.takeover import Takeover
 from moe_integrations.parallel.state import parameters_of
-from moe_integrations.parallel.tensors import held_experts
+from moe_integrations.parallel.tensors import Held, held_experts
 from moe_integrations.parallel.uneven import group_of
 from moe_integrations.parallel.wrappers import experts_that_differ
 
@@ -33,9 +33,7 @@ class CompressedOptimizer(Optimizer):
     """
 
     _format: str  # Its name and version in a state dict.
-    _step_supports_amp_scaling = (
-        True  # GradScaler then calls `step` on the rank that overflowed too.
-    )
+    _step_supports_amp_scaling = True  # GradScaler then calls `step` where it overflowed too.
 
     def __init__(
         self,
@@ -50,6 +48,7 @@ class CompressedOptimizer(Optimizer):
         self._model: nn.Module | None = None
         self._takeover: Takeover | None = None
         self._spread: Spread | None = None
+        self._placed: set[int] = set()  # The ids of the experts that `_spread` knows to be such.
         self._ranks_agree = False
         super().__init__(params, defaults)
         if model is not None:
@@ -117,9 +116,11 @@ class CompressedOptimizer(Optimizer):
     def _ranks(self) -> Replicas:
         return Replicas.of(self._group or (None if self._model is None else group_of(self._model)))
 
+    def _held_experts(self) -> dict[int, Held]:
+        return {} if self._model is None else held_experts(self._model)
+
     def _replicas(self) -> dict[Tensor, Replicas]:
-        held, ranks = {} if self._model is None else held_experts(self._model), self._ranks()
-        replicas = dict.fromkeys(parameters_of(self), ranks)
+        held, replicas = self._held_experts(), dict.fromkeys(parameters_of(self), self._ranks())
         for parameter in replicas:
             if (how := held.get(id(parameter))) is not None and how.placement.exchange_size > 1:
                 copied = how.placement.replicas > 1
@@ -140,6 +141,7 @@ class CompressedOptimizer(Optimizer):
             if not members:
                 raise ValueError("params holds no tensor that requires a gradient")
             self._spread = Spread([Bucket(*item) for item in members.items()], self._ranks())
+            self._placed = {*self._held_experts(), *map(id, self._given_replicas)}
             self._ranks_agree = False
         return self._spread
 
@@ -170,20 +172,19 @@ class CompressedOptimizer(Optimizer):
         """Refuses bad gradients. Before a run's first step, the ranks also meet and compare."""
         spread = self._laid_out()
         for parameter in parameters_of(self):
-            if parameter.grad is not None and parameter.grad.layout != torch.strided:
-                raise TypeError(
-                    "A gradient is sparse; make it dense, as Embedding(sparse=False) does"
-                )
-            if (
-                parameter.grad is not None
-                and parameter.requires_grad
-                and parameter not in self.state
-            ):
+            if parameter.grad is None:
+                continue
+            if parameter.grad.layout != torch.strided:
+                raise TypeError("A gradient is sparse; make it dense, as with sparse=False")
+            if parameter.requires_grad and not self.state.get(parameter):
                 raise ValueError("A parameter was frozen at the first step, and cannot join later")
         if not self._ranks_agree:
-            unknown = experts_that_differ() - set(map(id, self._given_replicas))
-            if self._model is None and any(id(slot.parameter) in unknown for slot in spread.slots):
-                raise ValueError("params holds sharded experts, which would be mixed; give model=")
+            unknown = experts_that_differ() - self._placed
+            if any(id(slot.parameter) in unknown for slot in spread.slots):
+                raise ValueError(
+                    "params holds sharded experts, which would be mixed; give model= that holds "
+                    "them, and shard it before you load the optimizer's state"
+                )
             group = self.param_groups[0]
             shared = [name for name in ("format", "steps", *options.SHARED) if name in group]
             spread.require_agreement({name: group[name] for name in shared})

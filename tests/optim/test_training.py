@@ -190,6 +190,7 @@ def odd_gradients(rank):
         assert copies_agree(weights)
         assert all((weight - 1).abs().max() < 1 for weight in weights)
         assert (frozen == 1).all()
+        assert not optimizer.state[frozen]
         frozen.requires_grad_().grad = torch.ones(2)
         with pytest.raises(ValueError, match="frozen at the first step"):
             optimizer.step()
@@ -205,8 +206,14 @@ def refusals(rank):
     ddp = parallelize(Net(0, 4))
     with pytest.raises(ValueError, match="params lacks dense.weight"):
         OneBitAdam(ddp.module.layers.parameters(), model=ddp)
+    for model in (None, ddp.module.layers[0]):
+        with pytest.raises(ValueError, match="give model="):
+            train(rank, ddp, OneBitAdam(ddp.parameters(), model=model), 1)
+    train(rank, ddp, first := OneBitAdam(ddp.parameters(), model=ddp), 1)
+    (late := OneBitAdam(ddp.parameters())).load_state_dict(first.state_dict())
+    late._attach(ddp)  # As MoEStrategy does, after configure_optimizers.
     with pytest.raises(ValueError, match="give model="):
-        train(rank, ddp, OneBitAdam(ddp.parameters()), 1)
+        train(rank, ddp, late, 2)
     with pytest.raises(ValueError, match="disagree on the optimizer.*'freeze_step': 2"):
         OneBitAdam(nn.Linear(1, 1).parameters(), freeze_step=1 + rank).step()
     with pytest.raises(ValueError, match="disagree on the shapes"):
