@@ -33,9 +33,7 @@ class Backend:
 
     name = "reference"
     device_type: str | None = None  # None is any device.
-    checks_itself = (
-        False  # If so, `select` holds each operator to `reference` before its first use.
-    )
+    checks_itself = False  # If so, `select` holds each operator to `reference` before its use.
 
     def __init_subclass__(cls) -> None:
         """A subclass's own packer must not be bypassed by the fused operators that it inherits."""

@@ -21,8 +21,10 @@ SIGNS = 4800
 Call = tuple[Any, ...]
 
 
-def calls(operator: str, dtype: torch.dtype, activation: str = "swiglu") -> list[Call]:
-    """The arguments of each call, on the CPU."""
+def calls(
+    operator: str, dtype: torch.dtype, activation: str = "swiglu", biased: bool = False
+) -> list[Call]:
+    """The arguments of each call, on the CPU. If `biased`, the grouped products have biases."""
     generator = torch.Generator().manual_seed(0)
 
     def draw(*shape: int, dtype: torch.dtype = dtype, scale: float = 1.0) -> Tensor:
@@ -47,15 +49,19 @@ def calls(operator: str, dtype: torch.dtype, activation: str = "swiglu") -> list
     def matrices(height: int, width: int) -> Tensor:
         return draw(EXPERTS, height, width, scale=width**-0.5)
 
+    def bias(width: int) -> Tensor | None:
+        return draw(EXPERTS, width) if biased else None
+
     def mlp(tokens: int) -> Call:
         pre_dim = HIDDEN_DIM * (2 if ACTIVATIONS[activation].gated else 1)
-        parameters = MLPParameters(matrices(pre_dim, MODEL_DIM), matrices(MODEL_DIM, HIDDEN_DIM))
+        w_in, w_out = matrices(pre_dim, MODEL_DIM), matrices(MODEL_DIM, HIDDEN_DIM)
+        parameters = MLPParameters(w_in, w_out, bias(pre_dim), bias(MODEL_DIM))
         return draw(tokens, MODEL_DIM), wide(tokens, K), plan(tokens), parameters, activation
 
     def mlp_backward() -> Call:
         inputs = mlp(TRAINING)
         saved = rows(inputs[3].w_in.shape[1])
-        return draw(TRAINING, MODEL_DIM), saved, *inputs, [True] * 4 + [False] * 2
+        return draw(TRAINING, MODEL_DIM), saved, *inputs, [True] * 4 + [biased] * 2
 
     def logits() -> Tensor:
         """Far enough apart that rounding cannot change the choice."""
@@ -69,7 +75,7 @@ def calls(operator: str, dtype: torch.dtype, activation: str = "swiglu") -> list
         return reference.pack_signs(single(SIGNS))
 
     def product() -> list[Call]:
-        return [(rows(), matrices(HIDDEN_DIM, MODEL_DIM), plan().offsets)]
+        return [(rows(), matrices(HIDDEN_DIM, MODEL_DIM), plan().offsets, bias(HIDDEN_DIM))]
 
     rule = GateRule(K, normalize=True)
     makers: dict[str, Callable[[], list[Call]]] = {

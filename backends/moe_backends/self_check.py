@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from moe_backends import reference, samples
 from moe_backends.activations import ACTIVATIONS
 from moe_backends.interface import OPERATORS, Backend, KernelError
+from moe_backends.records import FP8, MLPParameters
 
 # Of the largest value. Both sides round, so this is twice what the conformance suite allows one.
 _TOLERANCE = {
@@ -21,16 +22,46 @@ _TOLERANCE = {
     torch.bfloat16: 2**-5,
 }
 _FP8_TOLERANCE = 2**-4  # A scale that differs in its last bit can move a value by one code.
+_PRODUCTS = ("linear", "grouped", "expert_mlp")  # How their names begin.
+
+
+class Use(NamedTuple):
+    """What decides which kernels a call launches, apart from its shapes."""
+
+    operator: str
+    dtype: torch.dtype
+    activation: str = "swiglu"
+    biased: bool = False
+
+    @classmethod
+    def of(cls, operator: str, tensors: list[Tensor], arguments: tuple[Any, ...]) -> "Use":
+        dtype, activation = tensors[0].dtype, "swiglu"
+        biased = operator.startswith("grouped_mm") and len(tensors) == 4
+        for argument in arguments:
+            if isinstance(argument, torch.dtype):
+                dtype = argument
+            elif isinstance(argument, str) and argument in ACTIVATIONS:
+                activation = argument
+            elif isinstance(argument, MLPParameters):
+                biased = argument.bias_in is not None or argument.bias_out is not None
+        return cls(operator, dtype if dtype in _TOLERANCE else torch.float32, activation, biased)
+
+    def tolerance(self) -> float:
+        if self.operator in ("grouped_mm_fp8", "quantize_rows"):
+            return _FP8_TOLERANCE
+        if self.dtype == torch.float32 and self.operator.startswith(_PRODUCTS):
+            return _TOLERANCE[torch.float16]  # Many let torch round to TF32, which has its digits.
+        return _TOLERANCE[self.dtype]
 
 
 class SelfChecked(Backend):
-    """`backend` on `device`. Each operator is checked before its first call, once for each dtype
-    and activation, so a program compiles only what it uses. One that fails gives way for good.
+    """`backend` on `device`. Each `Use` is checked before its first call, so a program compiles
+    only what it needs. One that fails gives way for good.
     """
 
     def __init__(self, backend: Backend, device: torch.device) -> None:
         self.backend, self.device = backend, device
-        self._passed: dict[tuple[Any, ...], Backend] = {}
+        self._passed: dict[Use, Backend] = {}
         self._warned: set[str] = set()
         for name in ("name", "device_type", "describe", "supports", "unavailable_reason"):
             setattr(self, name, getattr(backend, name))
@@ -38,71 +69,56 @@ class SelfChecked(Backend):
             setattr(self, operator, functools.partial(self._call, operator))
 
     def _call(self, operator: str, *arguments: Any, **named: Any) -> Any:
-        dtype, activation = self._setting((*arguments, *named.values()))
-        key = operator, dtype, activation
-        if key not in self._passed:
-            if not self.supports(self.device, dtype):
-                raise TypeError(f"the input has dtype {dtype}, which {self.device} lacks; cast it")
-            self._passed[key] = self._first_that_passes(self.backend, *key)
-        while True:
-            backend = self._passed[key]
-            try:
-                return getattr(backend, operator)(*arguments, **named)
-            except KernelError as error:  # Another shape is another compilation.
-                self._passed[key] = self._instead_of(backend, str(error), *key)
+        use, faults = self._use(operator, (*arguments, *named.values())), []
+        backend = self._passed.get(use, self.backend)
+        try:
+            while True:
+                if (fault := self._first_contact(backend, use)) is None:
+                    try:
+                        return getattr(backend, operator)(*arguments, **named)
+                    except KernelError as error:  # Another shape is another compilation.
+                        fault = str(error)
+                faults.append(f"that of {backend.name!r} failed in {use.dtype}: {fault}")
+                backend = backend.next_best()
+        finally:
+            if faults and operator not in self._warned:
+                self._warned.add(operator)
+                warnings.warn(
+                    f"Using {operator} of the backend {backend.name!r} on {self.device}, because "
+                    f"{faults[0]}. Please report this, with the output of `moe doctor`.",
+                    stacklevel=2,
+                )
 
-    def _setting(self, arguments: tuple[Any, ...]) -> tuple[torch.dtype, str]:
-        """A call's dtype and activation."""
-        first = next(a for a in arguments if isinstance(a, Tensor))
-        if first.device.type != self.device.type:
-            raise ValueError(f"the input is on {first.device}; it must be on {self.device}")
-        dtype, activation = first.dtype, "swiglu"
-        for argument in arguments:
-            if isinstance(argument, torch.dtype):
-                dtype = argument
-            elif isinstance(argument, str) and argument in ACTIVATIONS:
-                activation = argument
-        return dtype if dtype in _TOLERANCE else torch.float32, activation
+    def _use(self, operator: str, arguments: tuple[Any, ...]) -> Use:
+        tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
+        if tensors[0].device.type != self.device.type:
+            raise ValueError(f"the input is on {tensors[0].device}; it must be on {self.device}")
+        use = Use.of(operator, tensors, arguments)
+        if use not in self._passed and not self.supports(self.device, use.dtype):
+            raise TypeError(f"the input has dtype {use.dtype}, which {self.device} lacks; cast it")
+        return use
 
-    def _first_that_passes(
-        self, backend: Backend, operator: str, dtype: torch.dtype, activation: str
-    ) -> Backend:
-        lacks_fp8 = operator == "grouped_mm_fp8" and not self.supports(self.device, reference.FP8)
-        if type(backend) is Backend or lacks_fp8:  # That one raises, and must not give way.
-            return backend
-        if reason := failure(backend, self.device, operator, dtype, activation):
-            return self._instead_of(backend, reason, operator, dtype, activation)
-        return backend
-
-    def _instead_of(
-        self, failed: Backend, reason: str, operator: str, dtype: torch.dtype, activation: str
-    ) -> Backend:
-        first = operator not in self._warned
-        self._warned.add(operator)
-        backend = self._first_that_passes(failed.next_best(), operator, dtype, activation)
-        if first:
-            warnings.warn(
-                f"Using {operator} of the backend {backend.name!r} on {self.device}, because that "
-                f"of {failed.name!r} failed in {dtype}: {reason}. "
-                "Please report this, with the output of `moe doctor`.",
-                stacklevel=2,
-            )
-        return backend
+    def _first_contact(self, backend: Backend, use: Use) -> str | None:
+        """Why `backend` must not serve `use`, or None."""
+        if self._passed.get(use) is backend:
+            return None
+        # Without fp8 that operator raises, and must not give way.
+        lacks_fp8 = use.operator == "grouped_mm_fp8" and not self.supports(self.device, FP8)
+        exempt = lacks_fp8 or type(backend) is Backend
+        if (fault := None if exempt else failure(backend, self.device, use)) is None:
+            self._passed[use] = backend
+        return fault
 
 
-def failure(
-    backend: Backend, device: torch.device, operator: str, dtype: torch.dtype, activation: str
-) -> str | None:
-    """How `operator` differs from `reference` on the samples, or None if it does not."""
-    in_fp8 = operator in ("grouped_mm_fp8", "quantize_rows")
-    tolerance = _FP8_TOLERANCE if in_fp8 else _TOLERANCE[dtype]
+def failure(backend: Backend, device: torch.device, use: Use) -> str | None:
+    """How the operator differs from `reference` on the samples, or None if it does not."""
     with torch.no_grad(), torch.autocast(device.type, enabled=False):
-        for call in samples.calls(operator, dtype, activation):
-            expected = _outcome(Backend(), operator, call, device)
+        for call in samples.calls(*use):
+            expected = _outcome(Backend(), use.operator, call, device)
             try:
-                actual = _outcome(backend, operator, call, device)
+                actual = _outcome(backend, use.operator, call, device)
                 for mine, right in zip(actual, expected, strict=True):
-                    _compare(mine, right, tolerance)
+                    _compare(mine, right, use.tolerance())
             except torch.OutOfMemoryError:
                 raise  # No fault of the kernel's.
             except Exception as error:

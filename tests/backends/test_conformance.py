@@ -1,5 +1,6 @@
 """The CPU's backends in the conformance suite, and on sizes that are awkward for their kernels."""
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -7,7 +8,7 @@ from hypothesis import strategies as st
 
 import moe_backends
 from moe_backends import Backend, GateRule, conformance
-from moe_backends.conformance import dispatch, gating, oracle, products
+from moe_backends.conformance import dispatch, gating, oracle, packing, products
 from moe_backends.conformance.experts import ACTIVATIONS, Case, check_case, results, solved
 
 KERNEL_DTYPES = [torch.float32, torch.bfloat16]
@@ -25,6 +26,12 @@ def test_suite(backend, dtype):
 @pytest.mark.parametrize("name", ["reference", "auto"])
 def test_suite_in_the_other_dtypes(name):
     assert failures(moe_backends.select("cpu", name), [torch.float16, torch.float64]) == {}
+
+
+def test_the_bits_that_the_suite_asks_of_every_packer_are_numpy_s():
+    for n in packing._LENGTHS:
+        for x in packing._awkward(n, torch.float32):
+            assert np.array_equal(packing._packed(x), np.packbits(x.numpy() >= 0))
 
 
 class Faulty(Backend):

@@ -35,12 +35,12 @@ def backend_for(target):
     return family(own_products=True, architecture=target)
 
 
-def compiled(target, operators, dtype, activation="swiglu"):
+def compiled(target, operators, dtype, *options):
     backend = backend_for(target)
     with compiling_for(backend.architectures[target]) as found:
         for operator in operators:
             if operator != "grouped_mm_fp8" or backend.supports(torch.device("cpu"), FP8):
-                for call in samples.calls(operator, dtype, activation):
+                for call in samples.calls(operator, dtype, *options):
                     getattr(backend, operator)(*call)
     return list(found)
 

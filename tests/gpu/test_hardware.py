@@ -40,7 +40,7 @@ def test_conformance_and_the_self_check(backend, dtype):
     assert {name: why for name, why in conformance.run(backend, DEVICE, [dtype]) if why} == {}
     for operator in OPERATORS:
         if operator != "grouped_mm_fp8" or backend.supports(DEVICE, FP8):
-            assert self_check.failure(backend, DEVICE, operator, dtype, "swiglu") is None
+            assert self_check.failure(backend, DEVICE, self_check.Use(operator, dtype)) is None
 
 
 def test_many_programs_give_the_same_bits_every_time(backend):
