@@ -21,10 +21,14 @@ _context.set_forkserver_preload(
         "moe_integrations.checkpoint",
         "moe_integrations.huggingface",
         "moe_integrations.lightning",
+        "moe_recipes.finetune.module",
+        "moe_recipes.train",
+        "moe_recipes.training.run",
         "pytest",
         "torch._dynamo",
         "torch.distributed.fsdp",
         "torch.distributed.pipelining",
+        "torch.utils.tensorboard",
     ]
 )
 

@@ -20,6 +20,8 @@ model:
   top_k: 2
   moe_every: 1
   dropout: 0.1
+
+accelerator:
   backend: auto
 
 optimizer:

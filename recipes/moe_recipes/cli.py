@@ -19,14 +19,14 @@ class _Parser(argparse.ArgumentParser):
 
 def _add_generate(commands: Any) -> None:
     def run(**options: Any) -> None:
-        from moe_recipes.lm.generate import generate
+        from moe_recipes.generate import generate
 
         print(generate(**options))
 
     parser = commands.add_parser("generate", help="sample text from a checkpoint of moe-train")
     parser.add_argument("checkpoint", type=Path, help="a .ckpt file, or the folder of a run")
     parser.add_argument("--prompt", default="")
-    parser.add_argument("--length", type=int, default=300, help="bytes to add")
+    parser.add_argument("--length", type=int, default=300, help="tokens to add")
     parser.add_argument("--temperature", type=float, default=0.8, help="0 takes the likeliest")
     parser.add_argument("--seed", type=int, default=0)
     parser.set_defaults(run=run)

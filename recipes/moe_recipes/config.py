@@ -1,14 +1,15 @@
 """What the options of all recipes share. The YAML files in `moe_configs` give their values."""
 
 import math
+import shlex
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
 from omegaconf import MISSING
 
 
-def may_be_zero() -> Any:
-    return field(default=MISSING, metadata={"may_be_zero": True})
+def may_be_zero(default: Any = MISSING) -> Any:
+    return field(default=default, metadata={"may_be_zero": True})
 
 
 @dataclass
@@ -17,6 +18,11 @@ class Recipe:
     output_dir: str = MISSING
     overwrite: bool = MISSING
     resume: str | None = MISSING
+
+    @property
+    def name(self) -> str:
+        """That of the recipe's package, as in `recipe=lm`."""
+        return type(self).__module__.split(".")[1]
 
     def run(self) -> None:
         """A recipe imports its program here, after the checks, since torch is slow to import."""
@@ -35,3 +41,16 @@ def check_numbers(config: Any, prefix: str = "") -> None:
                 raise ValueError(
                     f"{name} is {value}; it must be finite and {'at least' if zero else 'above'} 0"
                 )
+
+
+def dotted(options: dict[str, Any]) -> dict[str, Any]:
+    """The options within groups, by names such as "model.dim"."""
+    groups = {name: group for name, group in options.items() if isinstance(group, dict)}
+    return {f"{name}.{key}": value for name in groups for key, value in groups[name].items()}
+
+
+def quoted(key: str, value: object) -> str:
+    """An override, quoted once for Hydra and once for the shell."""
+    if not set(text := str(value)) & set("'\"$`!"):
+        return f"\"{key}='{text}'\""
+    return shlex.quote(key + '="' + text.replace('"', '\\"') + '"')

@@ -65,7 +65,7 @@ def test_conformance_with_the_torch_functions_that_ipex_replaces(name):
 def recipe(_):
     from tests.recipes.tiny_lm import fitted
 
-    plain, optimized = (fitted(f"trainer.ipex={switch}") for switch in (False, True))
+    plain, optimized = (fitted(f"accelerator.ipex={switch}") for switch in (False, True))
     assert [hasattr(m.trainer.optimizers[0], "params_attr") for m in (plain, optimized)] == [0, 1]
     torch.testing.assert_close(list(optimized.parameters()), list(plain.parameters()))
 

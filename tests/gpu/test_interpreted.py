@@ -98,10 +98,10 @@ def train_on_each_backend(_):
             self.start = [p.detach().clone() for p in self.parameters()]
             return torch.optim.SGD(self.parameters(), 0.5)
 
-    right = fitted("model.backend=reference", kind=WithSGD)
+    right = fitted("accelerator.backend=reference", kind=WithSGD)
     for name in FAMILIES:
         moe_backends.registered()[name].checks_itself = False  # Slow here; `whole_layer` has it.
-        model = fitted(f"model.backend={name}", kind=WithSGD)
+        model = fitted(f"accelerator.backend={name}", kind=WithSGD)
         layer = model.decoder.blocks[0].moe
         assert (layer.backend, len(layer.experts.w_in)) == (name, 2)
         for mine, theirs, start in zip(

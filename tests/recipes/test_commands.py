@@ -1,142 +1,154 @@
-"""`moe-train` and `moe`, as a user runs them."""
+"""`moe-train`'s options and its output folder, as a user meets them."""
 
+import csv
 import json
-import os
-import subprocess
-import sys
+import re
+import shlex
+import shutil
 from pathlib import Path
 
 import pytest
-import torch
-from torch.nn import functional as F
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import moe_backends
-from moe_recipes import cli, train
-from moe_recipes.lm import data
-from moe_recipes.lm.checkpoint import load_decoder
+from moe_recipes import cli
 from moe_recipes.text import MAX_FILE_BYTES
+from moe_recipes.train import compose_recipe
+from tests.recipes.runs import SAMPLES, TEXT, TINY, command, moe_train, refusal
 
-SAMPLE = Path(__file__).parents[1] / "samples" / "lm-v1.ckpt"
-TINY = [
-    "model.dim=8",
-    "model.heads=1",
-    "model.layers=1",
-    "model.hidden_dim=4",
-    "model.num_experts=2",
-]
-TEXT = "Größe zählt nicht, sagte der Bär.\nEr aß Äpfel für zwölf Euro.\n" * 40
+SAMPLE = SAMPLES / "lm-v1.ckpt"
+CONFIGS = Path(__file__).parents[2] / "configs"
+SHORT = [*TINY, "trainer.max_steps=2", "trainer.devices=1", "data.val_tokens=64"]
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 @pytest.fixture(scope="module")
-def text(tmp_path_factory):
-    path = tmp_path_factory.mktemp("text") / "my text.TXT"
-    path.write_text(TEXT, encoding="utf-8")
-    return path
+def run(tmp_path_factory, text):
+    folder = tmp_path_factory.mktemp("run")
+    steps = ["trainer.max_steps=5", "trainer.log_every=2", "trainer.validate_every=3"]
+    moe_train(folder, f"data.path={text}", *TINY, *steps)
+    return folder
 
 
-def moe_train(text, folder, *overrides):
-    command = [
-        Path(sys.executable).with_name("moe-train"),
-        f"data.path={text}",
-        f"output_dir={folder}",
-    ]
-    done = subprocess.run(
-        [*command, *TINY, *overrides], capture_output=True, text=True, check=False
-    )
-    assert done.returncode == 0, done.stderr
-    return json.loads((folder / "summary.json").read_text()), done.stdout
+def test_a_run_leaves_a_summary_and_both_logs(run):
+    summary = json.loads((run / "summary.json").read_text())
+    assert (summary["recipe"], summary["steps"], summary["world_size"]) == ("lm", 5, 2)
+    assert summary["backend"] == moe_backends.select("cpu").name
+    assert summary["parameters"] == 2 * 256 * 8 + 4 * 8 * 8 + 3 * 2 * 8 + 2 * (8 + 3 * 4 * 8)
+    assert min(summary["tokens_per_second"], summary["peak_memory_bytes"]) > 0
+
+    rows = list(csv.DictReader((run / "logs/version_0/metrics.csv").read_text().splitlines()))
+    events = EventAccumulator(str(run / "tensorboard/version_0")).Reload()
+    logged = dict.fromkeys(["loss", "aux_loss", "lr", "tokens_per_second"], (1, 3, 4))
+    for name, steps in (logged | {"val_loss": (2, 4)}).items():
+        values = {int(row["step"]): float(row[name]) for row in rows if row[name]}
+        assert tuple(values) == steps
+        assert {event.step: event.value for event in events.Scalars(name)} == pytest.approx(values)
+    assert values[4] == summary["val_loss"]
 
 
-def test_a_run_repeats_resumes_and_equals_one_process(text, tmp_path, capsys):
-    steps = ["trainer.max_steps=6", "trainer.checkpoint_every=4"]
-    summary, output = moe_train(text, tmp_path / "a", *steps)
-    assert (summary["steps"], summary["world_size"]) == (6, 2)
-    assert summary["tokens_per_second"] > 0
-    assert f"val_loss {summary['val_loss']:.4f}" in output
-    assert moe_train(text, tmp_path / "b", *steps)[0]["val_loss"] == summary["val_loss"]
-
-    # The warm-up does not depend on max_steps, so this is the same run, stopped.
-    moe_train(text, tmp_path / "c", "trainer.max_steps=1")
-    resume = f"resume={tmp_path / 'c/checkpoints/last.ckpt'}"
-    resumed, _ = moe_train(text, tmp_path / "c", *steps, resume, "trainer.devices=1")
-    assert (resumed["steps"], resumed["world_size"]) == (6, 1)
-    assert resumed["val_loss"] == pytest.approx(summary["val_loss"], abs=1e-5)
-
-    decoder, context = load_decoder(tmp_path / "a")
-    held_out = torch.tensor(list(TEXT.encode()))[-(len(TEXT.encode()) // 10) :]
-    logits = torch.cat([decoder(window[None])[0] for window in held_out[:-1].split(context)])
-    assert F.cross_entropy(logits, held_out[1:]).item() == pytest.approx(
-        summary["val_loss"], abs=1e-5
-    )
-
-    cli.main(["generate", str(tmp_path / "a/checkpoints/last.ckpt")])
-    assert output.endswith(capsys.readouterr().out)
+def test_a_run_is_written_over_only_when_asked_and_never_for_bad_input(run, tmp_path):
+    shutil.copytree(run, folder := tmp_path / "run")
+    (folder / "notes.txt").write_text("mine")
+    before = contents(folder)
+    cases = {
+        "holds a run's checkpoints, summary.json": [],
+        "no such file": ["overwrite=true", "data.path=missing.txt"],
+        "expert_parallel": ["overwrite=true", "layout.expert_parallel=3"],
+        "would remove": ["overwrite=true", "data.path=run/logs"],
+        "sharded_checkpoint=False": ["resume=run", "trainer.sharded_checkpoint=true"],
+    }
+    for message, overrides in cases.items():
+        assert message in refusal(*SHORT, "output_dir=run", *overrides, cwd=tmp_path)
+        assert contents(folder) == before
+    assert moe_train(folder, *SHORT, "overwrite=true", "logger=csv")["steps"] == 2
+    left = {str(path.relative_to(folder)) for path in contents(folder)}
+    assert {"notes.txt", "logs/version_0/metrics.csv"} <= left
+    assert not any("version_1" in name or "tensorboard" in name for name in left)
 
 
-def test_the_first_checkpoint_format_opens(text, tmp_path, capsys):
-    cli.main(["generate", str(SAMPLE), "--prompt", "the", "--length", "9", "--temperature", "0"])
-    assert capsys.readouterr().out == "the the the \n"
-    summary, _ = moe_train(
-        text, tmp_path, f"resume={SAMPLE}", "trainer.max_steps=202", "trainer.devices=1"
-    )
-    assert summary["steps"] == 202
+def test_multirun_with_a_users_own_config_folder(tmp_path):
+    (tmp_path / "mine/router").mkdir(parents=True)
+    (tmp_path / "mine/router/calm.yaml").write_text("z_weight: 0.5")
+    sweep = ["router=calm", "trainer.devices=1,2", "output_dir=sweep"]
+    options = [option for option in SHORT if "devices" not in option]
+    outcome = command("--multirun", "--config-dir", "mine", *options, *sweep, cwd=tmp_path)
+    assert outcome.code == 0, outcome.errors
+    one, two = (json.loads((tmp_path / f"sweep/{n}/summary.json").read_text()) for n in (0, 1))
+    assert (one["world_size"], two["world_size"]) == (1, 2)
+    assert one["config"]["router"]["z_weight"] == 0.5
+    assert one["val_loss"] == pytest.approx(two["val_loss"], abs=1e-5)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n"])
-def test_text_as_people_save_it(encoding, newline, tmp_path):
-    (path := tmp_path / "text").write_bytes(TEXT.replace("\n", newline).encode(encoding))
-    assert data.read_text(str(path)) == TEXT
+def test_help_lists_the_groups_and_the_recipes_keys():
+    code, output, _ = command("recipe=finetune", "--help")
+    assert code == 0
+    for group in "model router data optimizer layout compression accelerator logger".split():  # noqa: SIM905
+        assert re.search(f"^{group}: \\w+", output, re.M)
+    assert "  name: ???" in output
+
+
+@pytest.mark.parametrize("name", ["Bücher (1).txt", "a[1], b.txt", "a,b.txt", "Tom's $5 (x).txt"])
+def test_the_message_shows_how_to_quote_a_path(name, tmp_path):
+    advice = refusal(f"data.path={name}", cwd=tmp_path).partition("twice: ")[2]
+    assert compose_recipe(shlex.split(advice)).data.path == name
+
+
+def test_a_path_with_brackets_and_umlauts_trains(tmp_path):
+    (text := tmp_path / "Bücher [1]" / "a (1).txt").parent.mkdir()
+    text.write_text(TEXT, "utf-16")
+    assert moe_train(tmp_path / "Läufe [1]", *SHORT, f"data.path='{text.parent}'")["steps"] == 2
 
 
 @pytest.mark.parametrize(
-    ("override", "message"),
+    ("overrides", "message"),
     [
-        ("data.path=missing.txt", "'missing.txt', but there is no such file"),
         ("data.path=empty.txt", "'empty.txt' is empty"),
-        ("data.path=short.txt", "too short: it has 5 bytes.*at least 650"),
-        ("data.path=binary.txt", "is not text"),
+        ("data.path=short.txt", "too short: it has 5 tokens.*at least 650"),
         ("data.path=huge.txt", "the limit is"),
-        ("data.path=a (1).txt", r"data.path='a \(1\).txt'"),
+        ("data.tokenizer=.", "cannot load a tokenizer from '.'"),
         ("data.paht=x", "data.paht"),
         ("+data.paht=x", "paht"),
         ("recipe=speech", "recipe/speech"),
         ("trainer.max_steps=many", "many"),
         ("trainer.devices=0", "trainer.devices is 0"),
-        ("trainer.precision=7", "7"),
+        ("trainer.accumulate_grad_batches=3", "a multiple of 2 ranks × 3"),
+        ("accelerator.precision=7", "7"),
+        ("accelerator.device=tpu", "accelerator.device is 'tpu'"),
+        ("accelerator.backend=tpu", "backend is 'tpu'"),
         ("model.top_k=9", "top_k is 9"),
         ("model.heads=5", "model.heads"),
-        ("model.backend=tpu", "backend is 'tpu'"),
+        ("model.num_experts=0 router=cosine", "there is no router"),
+        ("router.scores=tanh", "scores is 'tanh'"),
+        ("optimizer.freeze_step=5", "AdamW has no such option"),
+        ("compression.reduce_dtype=fp8", "reduce_dtype is 'fp8'"),
+        ("compression.exchange_dtype=int4", "exchange_dtype is 'int4'"),
+        ("logger.csv._target_=nowhere.Logger", "cannot make a logger"),
         ("resume=short.txt", "not a checkpoint"),
-        (f"resume={SAMPLE}", "model.dim is 96, but the checkpoint to resume has 8"),
-        ("output_dir=old", "holds a run"),
+        (f"resume={SAMPLE} model.dim=96", "model.dim is 96, but the checkpoint to resume has 8"),
+        (f"resume={SAMPLE} optimizer=onebit_adam", "to resume has AdamW"),
+        (f"resume={SAMPLE} trainer.max_steps=200", "is at step 200"),
     ],
 )
-def test_bad_input_gets_one_line(override, message, tmp_path, monkeypatch, capfd):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(os, "environ", os.environ.copy())
-    monkeypatch.delattr("lightning.pytorch.Trainer.fit")  # It would start pytest again as rank 1.
-    files = {"empty.txt": b"", "short.txt": b"hello", "binary.txt": bytes(range(256)) * 9}
-    for name, content in (files | {"old/checkpoints/last.ckpt": b""}).items():
-        Path(name).parent.mkdir(parents=True, exist_ok=True)
-        Path(name).write_bytes(content)
-    with open("huge.txt", "wb") as huge:
+def test_bad_input_gets_one_line(overrides, message, tmp_path):
+    (tmp_path / "empty.txt").touch()
+    (tmp_path / "short.txt").write_text("hello")
+    with open(tmp_path / "huge.txt", "wb") as huge:
         huge.truncate(MAX_FILE_BYTES + 1)
-    monkeypatch.setattr(sys, "argv", ["moe-train", override])
-    with pytest.raises(SystemExit, match=f"^moe-train: .*{message}") as stopped:
-        train.main()
-    assert "\n" not in stopped.value.code
-    assert capfd.readouterr().err == ""
+    assert re.search(message, refusal(*TINY, *overrides.split(), cwd=tmp_path))
+    assert not (tmp_path / "runs").exists()
 
 
-def test_generate_refuses_what_is_not_its_checkpoint(tmp_path):
-    saved = torch.load(SAMPLE, weights_only=True)
-    saved["moe_recipe"]["version"] = 2
-    cases = {"has format 2": saved, "not a checkpoint": {"a": 1}, "is damaged": {"code": print}}
-    for message, content in cases.items():
-        torch.save(content, tmp_path / "x.ckpt")
-        with pytest.raises(SystemExit, match=message):
-            cli.main(["generate", str(tmp_path / "x.ckpt")])
+@pytest.mark.parametrize("group", ["accelerator", "compression", "data", "layout", "logger"])
+def test_each_choice_of_a_group_fits_its_schema_and_differs(group):
+    choices = [
+        f.stem for f in (CONFIGS / group).glob("*.yaml") if f.stem not in ("digits", "images")
+    ]
+    configs = {repr(getattr(compose_recipe([f"{group}={c}"]), group)) for c in choices}
+    assert len(configs) == len(choices) > 1
 
 
 def test_doctor_names_the_backend_in_use(capsys):

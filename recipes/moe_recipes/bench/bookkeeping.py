@@ -8,15 +8,15 @@ import lightning.pytorch as pl
 import torch.distributed as dist
 
 from moe_integrations.lightning import MoEStrategy
-from moe_recipes.lm.config import default_config
 from moe_recipes.lm.module import LanguageModel
-from moe_recipes.lm.run import quieten_lightning
+from moe_recipes.train import compose_recipe
+from moe_recipes.training.run import quieten_lightning
 
 
 def measure(steps: int, backend: str) -> None:
     quieten_lightning()
-    config = default_config()
-    config.model.backend = backend
+    config = compose_recipe()
+    config.accelerator.backend = backend
     trainer = pl.Trainer(
         accelerator="cpu",
         devices=2,

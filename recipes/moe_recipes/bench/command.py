@@ -14,6 +14,7 @@ _FOR_THE_LAYER = ("ranks", "modes", "routings", "peers", "output")
 def _run(
     link: int | None,
     subject: str | None,
+    lm: Path | None,
     shapes: list[str],
     random: int,
     dtypes: list[str],
@@ -22,7 +23,7 @@ def _run(
 ) -> None:
     shapes = shapes + random_shapes(random)
     given = {name: value for name in _FOR_THE_LAYER if (value := options.pop(name)) is not None}
-    if subject is None and link is None:
+    if subject is None and link is None and lm is None:
         if max(threads) > 1 and given.get("ranks", 1) == 1:
             os.environ.setdefault("OMP_PROC_BIND", "true")  # Before torch starts its threads.
         from moe_recipes.bench.compare import Comparison
@@ -32,9 +33,17 @@ def _run(
     if given or len(threads) > 1:
         raise ValueError(f"--{next(iter(given), 'threads, with several counts,')} is for the layer")
     from moe_recipes.bench import all_reduce, bookkeeping, exchange, recipe_step
+    from moe_recipes.corpus.tokenizer import require_transformers
 
     options["threads"] = threads[0]
-    if subject == "strategy":
+    if lm is not None:
+        if link is not None or threads != [1]:
+            raise ValueError("--lm runs as moe-train does; leave out --link and --threads")
+        require_transformers()
+        from moe_recipes.bench.lm import compare
+
+        compare(lm, 100 * options["rounds"], options["backend"])
+    elif subject == "strategy":
         if link is not None:
             raise ValueError("--strategy runs on loopback; leave out --link")
         bookkeeping.measure(20 * options["rounds"], options["backend"])
@@ -73,6 +82,12 @@ def add_bench(commands: Any) -> None:
             const=name,
             help=f"instead, time {what}",
         )
+    instead.add_argument(
+        "--lm",
+        type=Path,
+        metavar="TEXT",
+        help="instead, train lm, a dense model and transformers' block, for 100 steps a round",
+    )
     parser.add_argument(
         "--link",
         type=positive,

@@ -14,20 +14,21 @@ from rich.table import Table
 
 from moe_integrations import init_distributed
 from moe_recipes.bench.link import nodes_for, run_on
-from moe_recipes.lm.config import LMConfig, default_config
+from moe_recipes.lm.config import LMConfig
 from moe_recipes.lm.module import LanguageModel
-from moe_recipes.lm.run import quieten_lightning, strategy_for
+from moe_recipes.train import compose_recipe
+from moe_recipes.training.run import quieten_lightning, strategy_for
 
 _UNTIMED, _INTERVAL = 8, 8  # The first steps hold the warm-up, and 0/1 Adam's short intervals.
 _LAYOUTS = {"replicated": 1, "sharded": 2}
 _METHODS: dict[str, tuple[str, list[str]]] = {
     "fp32": ("adamw", []),
-    "fp16": ("adamw", ["trainer.reduce_dtype=fp16"]),
+    "fp16": ("adamw", ["compression.reduce_dtype=fp16"]),
     "1-bit Adam": ("onebit_adam", ["optimizer.freeze_step=4"]),
     "1-bit LAMB": ("onebit_lamb", ["optimizer.freeze_step=4"]),
     "0/1 Adam": ("zero_one_adam", ["optimizer.var_freeze_step=4", "optimizer.local_step_scaler=1"]),
-    "bf16 exchange": ("adamw", ["trainer.exchange_dtype=bf16"]),
-    "fp8 exchange": ("adamw", ["trainer.exchange_dtype=fp8"]),
+    "bf16 exchange": ("adamw", ["compression.exchange_dtype=bf16"]),
+    "fp8 exchange": ("adamw", ["compression.exchange_dtype=fp8"]),
 }
 
 
@@ -80,9 +81,9 @@ def _run_rank(threads: int, rounds: int, backend: str) -> None:
     seconds: dict[str, dict[str, float]] = {method: {} for method in _METHODS}
     for method, (optimizer, overrides) in _METHODS.items():
         for layout, owners in _LAYOUTS.items():
-            config = default_config(optimizer, overrides)
-            config.model.backend, config.trainer.expert_parallel = backend, owners
-            if owners > 1 or config.trainer.exchange_dtype is None:
+            config = compose_recipe([f"optimizer={optimizer}", *overrides])
+            config.accelerator.backend, config.layout.expert_parallel = backend, owners
+            if owners > 1 or config.compression.exchange_dtype is None:
                 seconds[method][layout] = _step_seconds(config, rounds * _INTERVAL)
     print(json.dumps(seconds))
     dist.destroy_process_group()

@@ -1,1 +1,1 @@
-"""The `lm` recipe: a small byte-level decoder with MoE blocks."""
+"""The `lm` recipe: a decoder with MoE blocks, trained from scratch."""

@@ -1,20 +1,17 @@
 """The types of the `lm` recipe's options."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from importlib.resources import files
-from typing import cast
 
-from omegaconf import MISSING, OmegaConf
+from omegaconf import MISSING
 
-from moe_recipes.config import Recipe, may_be_zero
+from moe_recipes.config import may_be_zero
+from moe_recipes.corpus.config import TextConfig
+from moe_recipes.training.config import RouterConfig, TrainingConfig
 
 
 @dataclass
-class DataConfig:
-    path: str | None = MISSING
-    context: int = MISSING
-    batch_size: int = MISSING
+class DataConfig(TextConfig):
+    tokenizer: str | None = MISSING
 
 
 @dataclass
@@ -23,57 +20,18 @@ class ModelConfig:
     layers: int = MISSING
     heads: int = MISSING
     hidden_dim: int = MISSING
-    num_experts: int = MISSING
+    num_experts: int = may_be_zero()
     top_k: int = MISSING
-    backend: str = MISSING
 
 
 @dataclass
-class OptimizerConfig:
-    name: str = "AdamW"
-    lr: float = MISSING
-    weight_decay: float = may_be_zero()
-    warmup_steps: int = may_be_zero()
-    freeze_step: int | None = None
-    factor_max: float | None = None
-    var_freeze_step: int | None = None
-    var_update_scaler: int | None = None
-    local_step_scaler: int | None = None
-    local_step_clipper: int | None = None
-
-
-@dataclass
-class TrainerConfig:
-    devices: int | None = MISSING
-    expert_parallel: int | None = MISSING
-    reduce_dtype: str | None = MISSING
-    exchange_dtype: str | None = MISSING
-    max_steps: int = MISSING
-    precision: str = MISSING
-    ipex: bool = MISSING
-    gradient_clip_val: float = may_be_zero()
-    checkpoint_every: int = MISSING
-
-
-@dataclass
-class LMConfig(Recipe):
+class LMConfig(TrainingConfig):
     data: DataConfig = field(default_factory=DataConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
-    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
-    trainer: TrainerConfig = field(default_factory=TrainerConfig)
+    router: RouterConfig = field(default_factory=RouterConfig)
 
     def run(self) -> None:
-        from moe_recipes.lm.run import run
+        from moe_recipes.lm.module import LanguageModel
+        from moe_recipes.training.run import run
 
-        run(self)
-
-
-def default_config(optimizer: str = "adamw", overrides: Sequence[str] = ()) -> LMConfig:
-    """The recipe's options for a program that is not `moe-train`."""
-    recipe, group = (
-        OmegaConf.create(files("moe_configs").joinpath(f"{name}.yaml").read_text("utf-8"))
-        for name in ("recipe/lm", f"optimizer/{optimizer}")
-    )
-    del recipe.defaults
-    changes = OmegaConf.from_dotlist(["seed=0", *overrides])
-    return cast(LMConfig, OmegaConf.merge(LMConfig, recipe, {"optimizer": group}, changes))
+        run(LanguageModel, self)

@@ -26,7 +26,6 @@ class ModelConfig:
     top_k: int = MISSING
     moe_every: int = MISSING
     dropout: float = may_be_zero()
-    backend: str = MISSING
 
 
 @dataclass
@@ -44,11 +43,17 @@ class TrainerConfig:
 
 
 @dataclass
+class AcceleratorConfig:
+    backend: str = MISSING
+
+
+@dataclass
 class TranslationConfig(Recipe):
     data: DataConfig = field(default_factory=DataConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
+    accelerator: AcceleratorConfig = field(default_factory=AcceleratorConfig)
 
     def run(self) -> None:
         from moe_recipes.setup.command import require_fairseq

@@ -35,7 +35,9 @@ def run(config: TranslationConfig) -> None:
     source, target, splits = read_corpus(config.data)
     gpus = torch.cuda.device_count()
     ranks = config.trainer.devices or gpus or 2
-    backend = moe_backends.select(torch.device("cuda" if gpus else "cpu"), config.model.backend)
+    backend = moe_backends.select(
+        torch.device("cuda" if gpus else "cpu"), config.accelerator.backend
+    )
     _check(config, ranks, gpus)
     folder = Path(config.output_dir)
     print(f"From {source} to {target}: {len(splits['train']):,} pairs. Ranks: {ranks}.", flush=True)
@@ -52,6 +54,7 @@ def run(config: TranslationConfig) -> None:
     figures = {key: float(value) for entry in epochs for key, value in entry.items()}
     summary = {
         "format_version": 1,
+        "recipe": config.name,
         "bleu": bleu.score,
         "val_loss": figures["valid_nll_loss"] * math.log(2),
         "steps": int(figures["train_num_updates"]),
@@ -117,7 +120,7 @@ def _training_flags(config: TranslationConfig, ranks: int) -> list[str]:
         "moe-expert-count": model.num_experts or model.top_k,
         "moe-top-k": model.top_k,
         "moe-expert-ffn-dim": model.ffn_dim // model.top_k,
-        "moe-backend": model.backend,
+        "moe-backend": config.accelerator.backend,
         "dropout": model.dropout,
         "criterion": "label_smoothed_cross_entropy",
         "label-smoothing": 0.1,

@@ -1,6 +1,7 @@
-"""The optimizer that the `optimizer` config group names."""
+"""The optimizer that the `optimizer` config group names, and its schedule."""
 
 import inspect
+import math
 from dataclasses import fields
 from typing import Any
 
@@ -8,13 +9,13 @@ import torch
 from torch import nn
 
 from moe_integrations.optim import OneBitAdam, OneBitLamb, ZeroOneAdam
-from moe_recipes.lm.config import LMConfig, OptimizerConfig
+from moe_recipes.training.config import OptimizerConfig, TrainingConfig
 
 _KINDS = {kind.__name__: kind for kind in (torch.optim.AdamW, OneBitAdam, OneBitLamb, ZeroOneAdam)}
 _A_FIFTH_BY_DEFAULT = ("freeze_step", "var_freeze_step", "local_step_scaler")
 
 
-def build_optimizer(config: LMConfig, model: nn.Module) -> torch.optim.Optimizer:
+def build_optimizer(config: TrainingConfig, model: nn.Module) -> torch.optim.Optimizer:
     options = {
         option.name: getattr(config.optimizer, option.name) for option in fields(OptimizerConfig)
     }
@@ -34,3 +35,11 @@ def build_optimizer(config: LMConfig, model: nn.Module) -> torch.optim.Optimizer
     groups: Any = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
     kind: Any = _KINDS[name]
     return kind(groups, betas=(0.9, 0.95), **given)
+
+
+def rate(config: TrainingConfig, step: int) -> float:
+    """The factor on the learning rate: a linear warm-up, then a cosine down to a tenth."""
+    warmup, steps = config.optimizer.warmup_steps, config.trainer.max_steps
+    if step <= warmup:
+        return (step + 1) / (warmup + 1)
+    return 0.55 + 0.45 * math.cos(math.pi * (step - warmup) / (steps - warmup))

@@ -1,0 +1,3 @@
+# NVIDIA, and AMD with ROCm.
+device: cuda
+precision: bf16-mixed

@@ -1,0 +1,2 @@
+device: xpu
+precision: bf16-mixed

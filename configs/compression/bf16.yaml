@@ -1,0 +1,2 @@
+reduce_dtype: bf16
+exchange_dtype: bf16

@@ -1,0 +1,1 @@
+reduce_dtype: fp16

@@ -1,0 +1,1 @@
+tokenizer: openai-community/gpt2

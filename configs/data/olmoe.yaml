@@ -1,0 +1,1 @@
+tokenizer: allenai/OLMoE-1B-7B-0924

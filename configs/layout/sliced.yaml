@@ -1,0 +1,1 @@
+expert_slices: 2

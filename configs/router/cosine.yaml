@@ -1,0 +1,1 @@
+cosine_dim: 32

@@ -1,0 +1,91 @@
+"""A corpus is tokenised once, a file at a time, into one file that is then mapped into memory.
+
+Format 1 is the ids and nothing else, as little-endian integers without a sign. The file's name,
+`<digest>.v1.<dtype>`, has their width and a digest of all that they depend on.
+"""
+
+import hashlib
+import itertools
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+from tqdm import tqdm
+
+from moe_recipes.corpus.documents import Piece, corpus_files, pieces_in
+from moe_recipes.corpus.tokenizer import Tokenizer
+
+FORMAT_VERSION = 1
+_CHARACTERS_AT_ONCE = 2**19
+
+
+def cached_tokens(
+    path: Path, field: str, tokenizer: Tokenizer, cache_dir: str | None
+) -> np.ndarray:
+    """The ids of the corpus at `path`. If several processes ask, one works and the others wait."""
+    files = corpus_files(path)
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    folder = Path(cache_dir).expanduser() if cache_dir else home / "moe-integrations" / "corpora"
+    folder.mkdir(parents=True, exist_ok=True)
+    digest, dtype = _digest(files, field, tokenizer), _dtype(tokenizer)
+    cache = folder / f"{digest}.v{FORMAT_VERSION}.{dtype.name}"
+    with FileLock(cache.with_suffix(".lock")):
+        if not cache.exists():
+            _write(cache, encoded(_with_progress(files, field), tokenizer))
+    return np.memmap(cache, dtype, "r") if cache.stat().st_size else np.empty(0, dtype)
+
+
+def encoded(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[np.ndarray]:
+    """Runs of ids, with the tokenizer's separator between documents."""
+    dtype, separator = _dtype(tokenizer), list[int]()
+    for batch in _batches(pieces):
+        runs = []
+        for piece, ids in zip(batch, tokenizer.encode([p.text for p in batch]), strict=True):
+            runs += [separator, ids] if piece.opens_document else [ids]
+            separator = tokenizer.separator
+        yield np.concatenate([np.asarray(run, dtype) for run in runs])
+
+
+def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+    batch, size = [], 0
+    for piece in pieces:
+        batch.append(piece)
+        size += len(piece.text) + 64  # Even a short piece takes memory.
+        if size >= _CHARACTERS_AT_ONCE:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _with_progress(files: list[Path], field: str) -> Iterator[Piece]:
+    sizes = [file.stat().st_size for file in files]
+    with tqdm(desc="Tokenising", total=sum(sizes), unit="B", unit_scale=True, delay=1) as bar:
+        for file, end in zip(files, itertools.accumulate(sizes), strict=True):
+            for piece in pieces_in(file, field):
+                yield piece
+                bar.update(len(piece.text))  # A character is at least a byte.
+            bar.update(end - bar.n)
+
+
+def _write(cache: Path, runs: Iterable[np.ndarray]) -> None:
+    draft = cache.with_suffix(".partial")
+    try:
+        with draft.open("wb") as file:
+            file.writelines(run.tobytes() for run in runs)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(cache)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _dtype(tokenizer: Tokenizer) -> np.dtype:
+    return np.min_scalar_type(tokenizer.size - 1).newbyteorder("<")
+
+
+def _digest(files: list[Path], field: str, tokenizer: Tokenizer) -> str:
+    stamps = [(str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) for f in files]
+    return hashlib.sha256(ascii((stamps, field, tokenizer.files)).encode()).hexdigest()[:32]

@@ -1,0 +1,16 @@
+"""The types of the `data` options of the recipes that read text."""
+
+from dataclasses import dataclass
+
+from omegaconf import MISSING
+
+from moe_recipes.training.config import DataConfig
+
+
+@dataclass
+class TextConfig(DataConfig):
+    context: int = MISSING
+    path: str | None = None
+    field: str = "text"
+    val_tokens: int = 2**17
+    cache_dir: str | None = None

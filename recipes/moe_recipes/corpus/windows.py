@@ -1,0 +1,59 @@
+"""A corpus as the (inputs, targets) of next-token prediction."""
+
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.utils.data import Dataset
+
+from moe_recipes.corpus.cache import cached_tokens, encoded
+from moe_recipes.corpus.config import TextConfig
+from moe_recipes.corpus.documents import pieces_of
+from moe_recipes.corpus.tokenizer import Tokenizer
+
+IGNORED = -100  # A target that counts in no loss.
+
+
+class Windows(Dataset[tuple[Tensor, Tensor]]):
+    """(inputs, targets), each int64 [context], from every `stride`-th token. The last is padded."""
+
+    def __init__(self, tokens: np.ndarray, context: int, stride: int) -> None:
+        self.tokens, self.context = tokens, context
+        self.starts = range(0, len(tokens) - context + stride - 1, stride)
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        start = self.starts[index]
+        window = torch.from_numpy(self.tokens[start : start + self.context + 1].astype(np.int64))
+        padding = (0, self.context + 1 - len(window))
+        return F.pad(window[:-1], padding), F.pad(window[1:], padding, value=IGNORED)
+
+
+def load_windows(data: TextConfig, tokenizer: Tokenizer) -> tuple[Windows, Windows]:
+    """For training, every window; for validation, those that predict each held-out token once.
+
+    The last tenth is held out, or `data.val_tokens` if that is less. With no `data.path`, the text
+    is Python's own reference.
+    """
+    if data.path is None:
+        tokens = np.concatenate(list(encoded(pieces_of("\n".join(topics.values())), tokenizer)))
+    else:
+        tokens = cached_tokens(Path(data.path).expanduser(), data.field, tokenizer, data.cache_dir)
+    if len(tokens) < (least := 10 * (data.context + 1)):
+        cause = f"too short: it has {len(tokens)} tokens" if len(tokens) else "empty"
+        raise ValueError(
+            f"{data.path or 'the default text'!r} is {cause}; data.context={data.context} needs "
+            f"at least {least} tokens"
+        )
+    if data.val_tokens < 2:
+        raise ValueError(f"data.val_tokens is {data.val_tokens}; it must be at least 2")
+    split = len(tokens) - min(len(tokens) // 10, data.val_tokens)
+    return (
+        Windows(tokens[:split], data.context, stride=1),
+        Windows(tokens[split:], data.context, stride=data.context),
+    )

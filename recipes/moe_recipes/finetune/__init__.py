@@ -1,0 +1,1 @@
+"""The `finetune` recipe: a transformers model, sparse or upcycled, on the user's text."""

@@ -1,0 +1,30 @@
+"""The types of the `finetune` recipe's options."""
+
+from dataclasses import dataclass, field
+
+from omegaconf import MISSING
+
+from moe_recipes.corpus.config import TextConfig
+from moe_recipes.training.config import TrainingConfig
+
+
+@dataclass
+class ModelConfig:
+    name: str = MISSING
+    num_experts: int | None = MISSING
+    top_k: int | None = MISSING
+
+
+@dataclass
+class FinetuneConfig(TrainingConfig):
+    data: TextConfig = field(default_factory=TextConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
+
+    def run(self) -> None:
+        from moe_recipes.corpus.tokenizer import require_transformers
+
+        require_transformers()
+        from moe_recipes.finetune.module import FineTuning
+        from moe_recipes.training.run import run
+
+        run(FineTuning, self)

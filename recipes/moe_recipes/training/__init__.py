@@ -1,0 +1,1 @@
+"""What the Lightning recipes share: options, ranks, batches, checkpoints and logs."""

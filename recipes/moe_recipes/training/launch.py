@@ -1,0 +1,108 @@
+"""Starts the ranks of a run and watches over them, unless a launcher such as torchrun has.
+
+Lightning's launcher would run the whole command again for each rank, and with it a whole multirun.
+"""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+import torch
+from lightning.fabric.plugins.environments.lightning import find_free_network_port
+
+from moe_integrations.parallel.launch import local_size
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+def find_gpus() -> dict[str, int]:
+    """How many GPUs there are, by device type."""
+    counts = {kind: torch.get_device_module(kind).device_count() for kind in ("cuda", "xpu")}
+    return {kind: count for kind, count in counts.items() if count}
+
+
+def choose_device(asked: str) -> str:
+    present = [*find_gpus(), "cpu"]
+    if asked not in ("auto", *present):
+        raise ValueError(f"accelerator.device is {asked!r}; here it must be one of {present}")
+    return present[0] if asked == "auto" else asked
+
+
+def launch(function: Callable[[], None], device: str, devices: int | None) -> None:
+    """Runs `function` on `devices` ranks: by default every GPU, or two CPU ranks.
+
+    Signals are handed on to them. If one fails, the others are ended and its error is raised here.
+    """
+    if started := local_size():
+        if devices not in (None, started):
+            raise ValueError(f"trainer.devices is {devices}; the launcher started {started} a host")
+        function()
+        return
+    gpus = find_gpus().get(device, 0)
+    size = devices or gpus or 2
+    if 0 < gpus < size:
+        raise ValueError(f"trainer.devices is {size}; this machine has {gpus} GPUs")
+    # A fork saves each rank the imports, but a GPU's runtime does not survive one.
+    forks = sys.platform == "linux" and not find_gpus()
+    context: Any = multiprocessing.get_context("fork" if forks else "spawn")
+    port, (errors, reporter) = find_free_network_port(), context.Pipe(duplex=False)
+    ranks = [
+        context.Process(target=_rank, args=(function, rank, size, port, reporter))
+        for rank in range(size)
+    ]
+    for rank in ranks:
+        rank.start()
+    _supervise(ranks, errors)
+
+
+def _supervise(ranks: list[Any], errors: Connection) -> None:
+    def hand_on(number: int, _: object) -> None:
+        for rank in filter(lambda rank: rank.is_alive(), ranks):
+            os.kill(rank.pid, number)
+
+    handlers = {number: signal.signal(number, hand_on) for number in STOP_SIGNALS}
+    try:
+        while running := [rank.sentinel for rank in ranks if rank.exitcode is None]:
+            if errors in wait([errors, *running]):
+                raise ValueError(errors.recv())
+            _require_success(ranks)
+        _require_success(ranks)
+    finally:
+        for rank in ranks:
+            rank.kill()
+        for rank in ranks:
+            rank.join()
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def _require_success(ranks: list[Any]) -> None:
+    for index, rank in enumerate(ranks):
+        if code := rank.exitcode:
+            how = f"failed with code {code}" if code > 0 else f"got {signal.Signals(-code).name}"
+            raise ChildProcessError(f"stopped, because rank {index} {how}")
+
+
+def _rank(function: Callable[[], None], rank: int, size: int, port: int, errors: Any) -> None:
+    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    os.environ.update({name: str(value) for name, value in (place | meeting).items()})
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_DFL)  # Until training starts there is nothing to save.
+    (watch := threading.Thread(target=_end_with_parent, daemon=True)).start()
+    try:
+        function()
+    except (ValueError, TypeError, OSError) as error:
+        errors.send(str(error))
+        watch.join()  # If this rank left now, the others would report a broken connection.
+
+
+def _end_with_parent() -> None:
+    parent: Any = multiprocessing.parent_process()
+    parent.join()
+    os._exit(1)

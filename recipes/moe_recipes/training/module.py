@@ -1,0 +1,76 @@
+"""The base of each recipe's LightningModule."""
+
+import random
+from pathlib import Path
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+from torch.utils.data import DataLoader
+
+from moe_backends.xpu import ipex
+from moe_integrations.optim import ZeroOneAdam
+from moe_recipes.training import checkpoint
+from moe_recipes.training.batches import StepSampler
+from moe_recipes.training.config import TrainingConfig
+from moe_recipes.training.optimizer import build_optimizer, rate
+
+
+class RecipeModule(pl.LightningModule):
+    """Loaders, optimizer and seeds. To Lightning, each optimizer step is an epoch.
+
+    A recipe builds its model and sets the three attributes below. Its `training_step` logs "loss",
+    and its `validation_step` logs "val_loss" and perhaps more "val_*".
+    """
+
+    train_set: Any  # Map-style datasets.
+    val_set: Any
+    tokens_per_example: int
+
+    validates_first = False  # Whether the validation loss before the first step is of interest.
+
+    def __init__(self, config: TrainingConfig) -> None:
+        super().__init__()
+        self.config = config
+
+    def describe(self) -> dict[str, Any]:
+        """What it takes, beside the options and the weights, to use a checkpoint."""
+        return {}
+
+    def finish(self, folder: Path) -> None:
+        """Called on every rank, once the run in `folder` is complete."""
+
+    def train_dataloader(self) -> DataLoader[Any]:
+        size, seed = self.config.data.batch_size, self.config.seed
+        sampler = StepSampler(len(self.train_set), size, seed, lambda: self.global_step)
+        return DataLoader(self.train_set, self._rows_at_once(), sampler=sampler)
+
+    def val_dataloader(self) -> DataLoader[Any]:
+        return DataLoader(self.val_set, self._rows_at_once())
+
+    def _rows_at_once(self) -> int:
+        passes = self.trainer.world_size * self.trainer.accumulate_grad_batches
+        return -(-self.config.data.batch_size // passes)
+
+    def configure_optimizers(self) -> Any:
+        optimizer = build_optimizer(self.config, self)
+        if self.config.accelerator.ipex:
+            optimizer = ipex.optimize(self, optimizer)
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: rate(self.config, n))
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        """Seeds dropout and router noise by the step, so that a resumed run draws the same."""
+        place = f"{self.config.seed} {self.global_step} {batch_idx} {self.global_rank}"
+        seed = random.Random(place).getrandbits(63)
+        torch.default_generator.manual_seed(seed)
+        if self.device.type != "cpu":
+            torch.get_device_module(self.device).manual_seed(seed)
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        optimizer = self.trainer.optimizers[0]
+        if isinstance(optimizer, ZeroOneAdam) and self.global_step == self.trainer.max_steps:
+            optimizer.synchronize()
+
+    def on_save_checkpoint(self, contents: dict[str, Any]) -> None:
+        contents[checkpoint.KEY] = checkpoint.describe(self.config) | self.describe()

@@ -1,0 +1,127 @@
+"""From files to tokens and windows."""
+
+import json
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from moe_recipes.corpus import cache
+from moe_recipes.corpus.tokenizer import PretrainedTokenizer, Tokenizer, restore_tokenizer
+from moe_recipes.corpus.windows import IGNORED, Windows
+from moe_recipes.text import MAX_FILE_BYTES
+from tests.recipes.runs import SAMPLES, TEXT
+
+DOCUMENTS = [TEXT, "Süß.", "Zwei\nZeilen für 5 €."]
+LINES = "".join(json.dumps({"id": 1, "text": d}, ensure_ascii=False) + "\n" for d in DOCUMENTS)
+
+
+@pytest.fixture
+def tokens_of(tmp_path):
+    def tokens_of(files, tokenizer=None, field="text"):
+        """The ids of a folder with these files, as bytes or as text for UTF-8."""
+        for name, content in files.items():
+            (path := tmp_path / "corpus" / name).parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        tokenizer, kept = tokenizer or Tokenizer(), str(tmp_path / "cache")
+        return cache.cached_tokens(tmp_path / "corpus", field, tokenizer, kept)
+
+    return tokens_of
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_text_as_people_save_it(encoding, newline, tokens_of):
+    files = {"a.TXT": TEXT, "b.JSONL": "\n" + LINES.replace("\n", "\n \n\n")}
+    saved = {name: text.replace("\n", newline).encode(encoding) for name, text in files.items()}
+    assert tokens_of(saved).tobytes().decode() == "\n".join([TEXT, *DOCUMENTS])
+
+
+def test_a_folder_is_read_in_order_without_hidden_or_empty_files(tokens_of):
+    files = {"b/c.md": "3", "B.txt": "2", "a": "1", "a0": "", ".DS_Store": b"\0", ".git/x": "no"}
+    assert tokens_of(files).tobytes() == b"1\n2\n3"
+
+
+def test_json_lines_by_another_field_and_with_unicodes_own_line_separator(tokens_of):
+    assert (
+        tokens_of({"a.jsonl": '{"body": "a\u2028b"}'}, field="body").tobytes() == b"a\xe2\x80\xa8b"
+    )
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (bytes(range(256)) * 9, "is not text"),
+        (LINES + '\n{"text": "cut', "line 5, is not a line of JSON Lines: Unterminated"),
+        (LINES + '{"body": "x"}', r"line 4, has no string under data.field, 'text'.*\['body'\]"),
+        (LINES + '["text"]', "line 4, has no string"),
+        (LINES + '{"text": "\\ud83d"}', "line 4, has half of a surrogate pair"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_place(content, message, tokens_of, tmp_path):
+    with pytest.raises(ValueError, match=f"sub/b.jsonl'.*{message}"):
+        tokens_of({"a.txt": TEXT, "sub/b.jsonl": content})
+    assert [path for path in (tmp_path / "cache").iterdir() if path.suffix != ".lock"] == []
+
+
+def test_a_file_past_the_limit_is_refused_before_any_is_read(tokens_of, tmp_path):
+    (tmp_path / "corpus").mkdir()
+    with open(tmp_path / "corpus/z.txt", "wb") as huge:
+        huge.truncate(MAX_FILE_BYTES + 1)
+    with pytest.raises(ValueError, match=f"z.txt' has {MAX_FILE_BYTES + 1} bytes; the limit is"):
+        tokens_of({"a.jsonl": "broken"})
+
+
+def test_pieces_give_the_tokens_of_whole_documents(tokens_of, tokenizer_folder):
+    tokenizer = PretrainedTokenizer(str(tokenizer_folder))
+    long, end = 30 * TEXT, tokenizer.own.eos_token_id
+    expected = [*tokenizer.own.encode(long), end, *tokenizer.own.encode("Süß.")]
+    tokens = tokens_of({"a.txt": long, "b.txt": "Süß."}, tokenizer)
+    assert (tokens.dtype, tokens.tolist()) == (np.uint16, expected)
+    assert restore_tokenizer(tokenizer.files).decode(expected) == f"{long}<end>Süß."
+
+
+def test_a_corpus_is_tokenised_again_only_if_it_or_the_tokenizer_changed(
+    tokens_of, tokenizer_folder
+):
+    first = tokens_of({"a.txt": TEXT})
+    inode = Path(first.filename).stat().st_ino
+    assert Path(tokens_of({}).filename).stat().st_ino == inode
+    assert len(tokens_of({}, PretrainedTokenizer(str(tokenizer_folder)))) < len(first)
+    assert tokens_of({"a.txt": "new"}).tobytes() == b"new"
+
+
+def test_the_first_cache_format(tokens_of):
+    class Wide(Tokenizer):
+        def __init__(self):
+            super().__init__()
+            self.size, self.separator = 300, [299]
+
+    written = Path(tokens_of({"a.txt": "ab", "b.txt": "c"}, Wide()).filename)
+    assert written.suffixes == [".v1", ".uint16"]
+    assert written.read_bytes() == (SAMPLES / "corpus.v1.uint16").read_bytes()
+
+
+def test_memory_does_not_grow_with_the_number_of_files(tokens_of):
+    text, peaks = (400 * TEXT).encode(), []
+    for count in (1, 2, 8):  # The first warms up.
+        tracemalloc.start()
+        tokens = tokens_of({f"{number}.txt": text for number in range(count)})
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert len(tokens) == 8 * len(text) + 7
+    assert peaks[2] - peaks[1] < len(text)
+
+
+@pytest.mark.parametrize("length", [2, 5, 8, 9, 10])
+def test_validation_predicts_each_token_once(length):
+    windows = Windows(np.arange(length), context=4, stride=4)
+    pairs = [pair for window in windows for pair in zip(*window, strict=True)]
+    assert [pair for pair in pairs if pair[1] != IGNORED] == [(n, n + 1) for n in range(length - 1)]
+    assert all(targets[0] != IGNORED for _, targets in windows)
+
+
+def test_training_has_every_whole_window():
+    windows = Windows(np.arange(6), context=4, stride=1)
+    assert [targets.tolist() for _, targets in windows] == [[1, 2, 3, 4], [2, 3, 4, 5]]
