@@ -95,8 +95,8 @@ def _finetune_predictor(contents: dict[str, Any], _: int) -> Predictor:
     _load_weights(model, contents, "model.")
 
     def predict(tokens: Tensor, cache: Any) -> tuple[Tensor, Any]:
-        output = model(tokens, past_key_values=cache, use_cache=True)
-        return output.logits, output.past_key_values
+        output = model(tokens, cache=cache, use_cache=True)
+        return output.logits, output.cache
 
     return predict
 

@@ -11,7 +11,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException, OverrideParseException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from moe_recipes.config import Recipe, check_numbers, quoted
 from moe_recipes.errors import one_line_errors
@@ -34,9 +34,11 @@ def compose_recipe(overrides: Sequence[str] = ()) -> Any:
 def _checked(options: DictConfig) -> Recipe:
     try:
         # Checked once more, since Hydra lets `+name=value` add any name.
-        values = OmegaConf.to_container(options, resolve=True)
+        values = OmegaConf.to_container(options, resolve=True, throw_on_missing=True)
         checked = OmegaConf.merge(OmegaConf.get_type(options), values)
         recipe = cast(Recipe, OmegaConf.to_object(checked))
+    except MissingMandatoryValue as error:
+        raise ValueError(f"this recipe needs {error.full_key}=VALUE") from error
     except OmegaConfBaseException as error:
         raise _with_hint(error) from error
     check_numbers(recipe)

@@ -59,6 +59,7 @@ def test_a_run_is_written_over_only_when_asked_and_never_for_bad_input(run, tmp_
         "no such file": ["overwrite=true", "data.path=missing.txt"],
         "expert_parallel": ["overwrite=true", "layout.expert_parallel=3"],
         "would remove": ["overwrite=true", "data.path=run/logs"],
+        "data.path is None, but the checkpoint to resume has /": ["resume=run"],
         "sharded_checkpoint=False": ["resume=run", "trainer.sharded_checkpoint=true"],
     }
     for message, overrides in cases.items():
@@ -130,6 +131,7 @@ def test_a_path_with_brackets_and_umlauts_trains(tmp_path):
         ("resume=short.txt", "not a checkpoint"),
         (f"resume={SAMPLE} model.dim=96", "model.dim is 96, but the checkpoint to resume has 8"),
         (f"resume={SAMPLE} optimizer=onebit_adam", "to resume has AdamW"),
+        (f"resume={SAMPLE} optimizer.lr=1", "optimizer.lr is 1.0, but"),
         (f"resume={SAMPLE} trainer.max_steps=200", "is at step 200"),
     ],
 )

@@ -17,6 +17,7 @@ RANDOM = ["model.top_k=1", "router=capacity", "router.noise=0.5", "router.bias_r
 SCHEDULE = [f"trainer.max_steps={STEPS}", "trainer.checkpoint_every=4", "trainer.validate_every=4"]
 SCHEDULE += ["optimizer.warmup_steps=2", "trainer.log_every=1", "data.val_tokens=200", "logger=csv"]
 RUN = [*TINY, *RANDOM, *SCHEDULE, "data.batch_size=8", "data.context=16"]
+RUN += ["trainer.accumulate_grad_batches=2"]
 
 
 def weights(folder):

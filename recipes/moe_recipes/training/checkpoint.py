@@ -15,7 +15,8 @@ from moe_recipes.training.config import TrainingConfig
 
 KEY = "moe_recipe"
 FORMAT_VERSION = 1
-_FIXED = ("model.", "router.", "optimizer.name", "data.tokenizer")  # For the length of a run.
+# For the length of a run. The optimizer's options come back with its state.
+_FIXED = ("model.", "router.", "optimizer.", "data.tokenizer")
 
 
 def describe(config: TrainingConfig) -> dict[str, Any]:
@@ -77,7 +78,9 @@ def check_resume(config: TrainingConfig, path: Path) -> None:
         raise ValueError(f"recipe is {config.name}, but the checkpoint to resume has {recipe}")
     given = dotted(describe(config)["config"])
     for name, saved in dotted(contents[KEY]["config"]).items():
-        if name.startswith(_FIXED) and given[name] != saved:
+        # The data may move, but the default data must not take its place by an oversight.
+        fixed = name.startswith(_FIXED) or (name == "data.path" and given[name] is None)
+        if fixed and given[name] != saved:
             raise ValueError(f"{name} is {given[name]}, but the checkpoint to resume has {saved}")
     if (step := contents["global_step"]) >= config.trainer.max_steps:
         raise ValueError(f"the checkpoint is at step {step}; trainer.max_steps must be above that")

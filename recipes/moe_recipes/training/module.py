@@ -74,3 +74,11 @@ class RecipeModule(pl.LightningModule):
 
     def on_save_checkpoint(self, contents: dict[str, Any]) -> None:
         contents[checkpoint.KEY] = checkpoint.describe(self.config) | self.describe()
+
+    def on_load_checkpoint(self, contents: dict[str, Any]) -> None:
+        """Starts Lightning's loops afresh at the saved step, or they would go on within it."""
+        del contents["loops"]
+        step, loop = contents["global_step"], self.trainer.fit_loop.epoch_loop
+        loop.automatic_optimization.optim_progress.optimizer.step.total.completed = step
+        loop.batch_progress.total.ready = step * self.trainer.accumulate_grad_batches
+        loop._batches_that_stepped = step
