@@ -12,3 +12,5 @@ def one_line_errors(command: str) -> Iterator[None]:
         yield
     except (ValueError, TypeError, OSError) as error:
         sys.exit(f"{command}: {' '.join(str(error).split())}")
+    except KeyboardInterrupt:
+        sys.exit(f"{command}: stopped")

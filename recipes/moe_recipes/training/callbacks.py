@@ -8,9 +8,9 @@ from typing import Any
 import lightning.pytorch as pl
 from tqdm import tqdm
 
+from moe_recipes.signals import STOP_SIGNALS
 from moe_recipes.training import checkpoint
 from moe_recipes.training.config import TrainerConfig
-from moe_recipes.training.launch import STOP_SIGNALS
 
 
 class Progress(pl.Callback):

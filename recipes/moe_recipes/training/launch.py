@@ -16,8 +16,7 @@ import torch
 from lightning.fabric.plugins.environments.lightning import find_free_network_port
 
 from moe_integrations.parallel.launch import local_size
-
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+from moe_recipes.signals import STOP_SIGNALS, handling_stop_signals
 
 
 def find_gpus() -> dict[str, int]:
@@ -61,24 +60,22 @@ def launch(function: Callable[[], None], device: str, devices: int | None) -> No
 
 
 def _supervise(ranks: list[Any], errors: Connection) -> None:
-    def hand_on(number: int, _: object) -> None:
+    def hand_on(number: int) -> None:
         for rank in filter(lambda rank: rank.is_alive(), ranks):
             os.kill(rank.pid, number)
 
-    handlers = {number: signal.signal(number, hand_on) for number in STOP_SIGNALS}
     try:
-        while running := [rank.sentinel for rank in ranks if rank.exitcode is None]:
-            if errors in wait([errors, *running]):
-                raise ValueError(errors.recv())
-            _require_success(ranks)
+        with handling_stop_signals(hand_on):
+            while running := [rank.sentinel for rank in ranks if rank.exitcode is None]:
+                if errors in wait([errors, *running]):
+                    raise ValueError(errors.recv())
+                _require_success(ranks)
         _require_success(ranks)
     finally:
         for rank in ranks:
             rank.kill()
         for rank in ranks:
             rank.join()
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
 
 
 def _require_success(ranks: list[Any]) -> None:

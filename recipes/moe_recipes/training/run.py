@@ -22,7 +22,7 @@ from moe_integrations import init_distributed, shard_experts
 from moe_integrations.collectives.groups import failing_together, from_every_rank
 from moe_integrations.lightning import MoEStrategy
 from moe_integrations.parallel.launch import local_size
-from moe_recipes.config import quoted
+from moe_recipes.signals import how_to_resume
 from moe_recipes.training import checkpoint
 from moe_recipes.training.callbacks import Checkpoints, Progress
 from moe_recipes.training.config import TrainingConfig
@@ -68,10 +68,7 @@ def _train(kind: type[RecipeModule], config: TrainingConfig, device: str) -> Non
     trainer.fit(module, ckpt_path=resume, weights_only=True)
     dist.barrier()  # Rank 0 has closed its logs.
     if trainer.global_step < config.trainer.max_steps:
-        raise InterruptedError(
-            f"stopped at step {trainer.global_step}; to go on, run the same command with "
-            f"{quoted('output_dir', folder)} {quoted('resume', folder)}"
-        )
+        raise InterruptedError(f"stopped at step {trainer.global_step}; {how_to_resume(folder)}")
     write_summary(module, progress, backend.name)
     module.finish(folder)
 

@@ -8,33 +8,53 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from moe_recipes.signals import handling_stop_signals, how_to_resume
+
+LAST = "checkpoints/checkpoint_last.pt"
+_TRAIN = "from moe_recipes.translation.stoppable import main; main()"
+_FIGURES = re.compile(r"\| (train_inner|train|valid) \| (\{.*\})")
 # Or glibc hands each step's logits back to the system, and the page faults cost a sixth of a step.
 _KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
 
 
-def run_fairseq(folder: Path, command: str, *arguments: str) -> list[dict[str, Any]]:
-    """Runs fairseq-COMMAND into COMMAND.log. Shows its progress, and returns each epoch's figures.
+def run_fairseq(folder: Path, command: str, *arguments: str) -> None:
+    """Runs fairseq-COMMAND into COMMAND.log, shows its progress, and hands signals on to it.
 
     It runs inside `folder`, since fairseq reads a colon in a path as a separator.
     """
-    log, line, epochs = folder / f"{command}.log", "", []
+    log, line, signals = folder / f"{command}.log", "", []
+    program = ["-c", _TRAIN] if command == "train" else ["-m", f"fairseq_cli.{command}"]
     process = subprocess.Popen(
-        [sys.executable, "-u", "-m", f"fairseq_cli.{command}", *arguments],
+        [sys.executable, "-u", *program, *arguments],
         cwd=folder,
         env=_KEEP_FREED_MEMORY | os.environ | {"PYTHONUTF8": "1", "LOGLEVEL": "INFO"},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         encoding="utf-8",
     )
-    with process, log.open("a", encoding="utf-8", buffering=1) as file:
+
+    def hand_on(number: int) -> None:
+        signals.append(number)
+        process.terminate()
+
+    file = log.open("a", encoding="utf-8", buffering=1)
+    with handling_stop_signals(hand_on), process, file:
         for line in process.stdout or ():
             file.write(line)
-            if found := re.search(r"\| (train_inner|train|valid) \| (\{.*\})", line):
-                _show(found[1], figures := json.loads(found[2]))
-                epochs += [figures] * (found[1] != "train_inner")
+            if found := _FIGURES.search(line):
+                _show(found[1], json.loads(found[2]))
+    if signals:
+        advice = f"; {how_to_resume(folder)}" if (folder / LAST).exists() else ""
+        raise InterruptedError(f"stopped in fairseq-{command}{advice}")
     if process.returncode:
         raise ValueError(f"fairseq-{command} failed: {line} (see {log})")
-    return epochs
+
+
+def last_figures(folder: Path) -> dict[str, float]:
+    """Those of the last epoch that fairseq-train has logged, as "train_*" and "valid_*"."""
+    logged = _FIGURES.findall((folder / "train.log").read_text("utf-8"))
+    epochs = [json.loads(figures) for kind, figures in logged if kind != "train_inner"]
+    return {key: float(value) for epoch in epochs for key, value in epoch.items()}
 
 
 def _show(kind: str, figures: dict[str, Any]) -> None:

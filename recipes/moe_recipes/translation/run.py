@@ -11,13 +11,14 @@ import sacrebleu
 import torch
 
 import moe_backends
-from moe_recipes.translation.commands import run_fairseq
+from moe_recipes.translation.commands import LAST, last_figures, run_fairseq
 from moe_recipes.translation.config import TranslationConfig
 from moe_recipes.translation.corpus import Pairs, read_corpus
 from moe_recipes.translation.pieces import MOST_PIECES, learn_pieces, write_pieces
 
 _PIECES, _DICTIONARY = "sentencepiece.model", "dictionary.txt"
-_OUTPUTS = ("checkpoints", "data-bin", "pieces", _PIECES, _DICTIONARY, "translations.txt")
+_RESULTS = ("train.log", "summary.json", "translations.txt")
+_OUTPUTS = ("checkpoints", "data-bin", "pieces", _PIECES, _DICTIONARY, *_RESULTS)
 # These would change the files and the figures that the recipe reads.
 _OWN_FLAGS = (
     "--checkpoint-suffix",
@@ -38,20 +39,21 @@ def run(config: TranslationConfig) -> None:
     backend = moe_backends.select(
         torch.device("cuda" if gpus else "cpu"), config.accelerator.backend
     )
+    if config.resume and Path(config.resume).is_dir():
+        config.resume = str(Path(config.resume, LAST))
     _check(config, ranks, gpus)
     folder = Path(config.output_dir)
     print(f"From {source} to {target}: {len(splits['train']):,} pairs. Ranks: {ranks}.", flush=True)
 
     _prepare(config, splits, folder)
-    epochs = run_fairseq(folder, "train", "data-bin", *_training_flags(config, ranks))
-    if not epochs:
+    run_fairseq(folder, "train", "data-bin", *_training_flags(config, ranks))
+    if not (figures := last_figures(folder)):
         raise ValueError("the checkpoint has reached trainer.max_epochs; give a larger one")
     (last := folder / "checkpoints" / "last.ckpt").unlink(missing_ok=True)
-    last.hardlink_to(last.with_name("checkpoint_last.pt"))
+    last.hardlink_to(folder / LAST)
 
     translations = _translate(folder)
     bleu = sacrebleu.corpus_bleu(translations, [[reference for _, reference in splits["test"]]])
-    figures = {key: float(value) for entry in epochs for key, value in entry.items()}
     summary = {
         "format_version": 1,
         "recipe": config.name,
@@ -83,7 +85,7 @@ def _check(config: TranslationConfig, ranks: int, gpus: int) -> None:
     if taken and not config.overwrite and not _resumes_in_place(config):
         raise ValueError(
             f"output_dir {config.output_dir!r} holds a run's {taken[0]}; choose another, or add "
-            "overwrite=true"
+            "overwrite=true, or resume that run"
         )
 
 
@@ -101,6 +103,8 @@ def _prepare(config: TranslationConfig, splits: dict[str, Pairs], folder: Path) 
         vocabulary = {_PIECES: learn_pieces(splits["train"], config.data.vocabulary)}
     if not _resumes_in_place(config):  # fairseq would resume from what it finds there.
         shutil.rmtree(folder / "checkpoints", ignore_errors=True)
+        for name in _RESULTS:
+            (folder / name).unlink(missing_ok=True)
     shutil.rmtree(folder / "data-bin", ignore_errors=True)
     folder.mkdir(parents=True, exist_ok=True)
     for name, content in vocabulary.items():
@@ -154,7 +158,7 @@ def _training_flags(config: TranslationConfig, ranks: int) -> list[str]:
 def _translate(folder: Path) -> list[str]:
     """The test set, by the checkpoint with the best validation loss."""
     best = "checkpoints/checkpoint_best.pt"
-    path = best if (folder / best).exists() else "checkpoints/checkpoint_last.pt"
+    path = best if (folder / best).exists() else LAST
     flags = [
         "--post-process=sentencepiece",
         "--max-len-a=1.5",

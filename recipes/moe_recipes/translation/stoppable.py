@@ -1,0 +1,43 @@
+"""fairseq-train, except that after Ctrl-C or SIGTERM it finishes its step, saves and stops."""
+
+import multiprocessing
+import sys
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from fairseq_cli import train
+
+from moe_recipes.signals import handling_stop_signals
+
+_stock_main, _stock_validate_and_save = train.main, train.validate_and_save
+
+
+def run_rank(cfg: Any) -> None:
+    """Saving is a collective, so a signal's handler only takes note."""
+    signals: list[int] = []
+
+    def validate_and_save(cfg: Any, trainer: Any, *arguments: Any) -> Any:
+        count = torch.tensor(len(signals), device=trainer.device)
+        if dist.is_initialized():
+            dist.all_reduce(count)
+        if count:
+            cfg.optimization.max_update = trainer.get_num_updates()
+        return _stock_validate_and_save(cfg, trainer, *arguments)
+
+    train.validate_and_save = validate_and_save
+    with handling_stop_signals(signals.append):
+        _stock_main(cfg)
+
+
+def _hand_on(_: int) -> None:
+    if not (ranks := multiprocessing.active_children()):
+        sys.exit(1)  # Until training starts there is nothing to save.
+    for rank in ranks:
+        rank.terminate()
+
+
+def main() -> None:
+    train.main = run_rank
+    with handling_stop_signals(_hand_on):
+        train.cli_main()
