@@ -1,7 +1,12 @@
 """`moe-train recipe=translation`."""
 
 import json
+import os
+import re
 import shutil
+import signal
+import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -12,15 +17,32 @@ from tests.fairseq.commands import BIN, launch, load
 LINES = {"de": ["Größe zählt.", "Der Bär aß Äpfel."] * 20, "en": ["Size counts.", "It ate."] * 20}
 
 
-def test_it_goes_from_text_to_bleu_on_two_ranks(fairseq, text, tmp_path):
+def interrupted(*command):
+    """The last line of a command that gets Ctrl-C after its first step."""
+    variables = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(command, env=variables, start_new_session=True, **pipes) as process:
+        try:
+            assert any(line.startswith("step") for line in process.stdout)
+            os.killpg(process.pid, signal.SIGINT)
+            return process.stdout.read().splitlines()[-1]
+        finally:
+            os.killpg(process.pid, signal.SIGKILL)
+
+
+def test_it_stops_resumes_and_goes_from_text_to_bleu_on_two_ranks(fairseq, text, tmp_path):
     data, folder = tmp_path / "Tom's up-lo", tmp_path / "a: Tom's run"
     shutil.copytree(text, data)
-    sizes = "model.dim=16 model.layers=1 model.ffn_dim=16 model.num_experts=4 trainer.max_steps=2"
-    paths = [f'data.path="{data}"', f'output_dir="{folder}"']
-    command = BIN / "moe-train", "recipe=translation", sizes, *map(type(folder), paths)
-    assert "From up to lo: 60 pairs" in launch(*command)
+    command = [BIN / "moe-train", "recipe=translation", f'data.path="{data}"']
+    command += ["model.dim=16", "model.layers=1", "model.ffn_dim=16", "model.num_experts=4"]
+    command += ["trainer.max_epochs=900", "trainer.flags=[--log-interval,1,--save-interval,999]"]
+    advice = interrupted(*command, f'output_dir="{folder}"').partition("the same command with ")[2]
+    step = load(folder / "checkpoints")["optimizer_history"][-1]["num_updates"]
+    output = launch(*map(Path, command), advice, f"trainer.max_steps={step + 1}")
+    assert "From up to lo: 60 pairs" in output
+    assert re.findall(r"^step (\d+)", output, re.M) == [str(step + 1)]
     summary = json.loads((folder / "summary.json").read_text())
-    assert (summary["steps"], summary["world_size"]) == (2, 2)
+    assert (summary["steps"], summary["world_size"]) == (step + 1, 2)
     assert 0 <= summary["bleu"] <= 100
     assert 0 < summary["val_loss"] < 20
     assert (folder / "translations.txt").read_text().count("\n") == 4
