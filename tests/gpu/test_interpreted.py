@@ -1,6 +1,7 @@
 """The GPU backends run their own kernels on CPU tensors, in Triton's interpreter."""
 
 import copy
+import multiprocessing
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from moe_backends.cuda import CudaBackend
 from moe_backends.triton.torch_products import GroupedMM, OnePerGroup
 from moe_backends.xpu import XpuBackend
 from moe_integrations import MoE, add_aux_loss, routing_stats
-from tests.gpu.interpreter import call_interpreting, python_interpreting
+from tests.gpu.interpreter import interpreting
 from tests.oracle import assert_near
 from tests.ranks import run_ranks
 
@@ -21,11 +22,21 @@ FAMILIES = ["cuda", "rocm", "xpu"]
 CPU = torch.device("cpu")
 
 
+@pytest.fixture(scope="module")
+def interpreted():
+    with interpreting() as process:
+        yield lambda function, *arguments: process.submit(function, *arguments).result()
+
+
+def outcomes_of(name):
+    return dict(conformance.run(moe_backends.registered()[name], CPU))
+
+
 @pytest.mark.parametrize("name", FAMILIES)
-def test_conformance_in_three_dtypes(name):
-    output = python_interpreting("-m", "moe_backends.conformance", name, "--device", "cpu")
-    lacking_fp8 = 3 * (name == "xpu")
-    assert output.endswith(f"\n{len(conformance.checks()) - lacking_fp8} passed, 0 failed\n")
+def test_conformance_in_three_dtypes(interpreted, name):
+    outcomes, lacking_fp8 = interpreted(outcomes_of, name), 3 * (name == "xpu")
+    assert {check: why for check, why in outcomes.items() if why} == {}
+    assert len(outcomes) == len(conformance.checks()) - lacking_fp8
 
 
 def default_products():
@@ -79,14 +90,9 @@ def whole_layer():
     torch.testing.assert_close(*outcomes)
 
 
-def smaller_cases():
-    default_products()
-    past_two_to_the_31()
-    whole_layer()
-
-
-def test_torch_s_products_huge_tensors_and_a_whole_layer():
-    call_interpreting(smaller_cases)
+@pytest.mark.parametrize("case", [default_products, past_two_to_the_31, whole_layer])
+def test_smaller_cases(interpreted, case):
+    interpreted(case)
 
 
 def train_on_each_backend(_):
@@ -112,8 +118,9 @@ def train_on_each_backend(_):
 
 
 def recipe_on_two_ranks():
+    multiprocessing.set_forkserver_preload([__name__, "tests.recipes.tiny_lm", "torch._dynamo"])
     run_ranks(2, train_on_each_backend, seconds=280)
 
 
-def test_the_lm_recipe_on_two_ranks_equals_reference():
-    call_interpreting(recipe_on_two_ranks)
+def test_the_lm_recipe_on_two_ranks_equals_reference(interpreted):
+    interpreted(recipe_on_two_ranks)

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -135,9 +136,25 @@ def test_the_statistics_do_without_fp64(monkeypatch):
     torch.testing.assert_close(actual, expected, check_dtype=False, rtol=1e-5, atol=1e-6)
 
 
-def test_triton_and_ipex_are_not_imported_until_they_are_needed():
-    program = (
-        "import sys, moe_integrations, moe_backends; moe_backends.select('cpu');"
-        "assert not {'triton', 'intel_extension_for_pytorch'} & set(sys.modules)"
-    )
-    subprocess.run([sys.executable, "-c", program], check=True)
+ON_A_BARE_MACHINE = """
+import sys
+
+missing = "numpy lightning hydra omegaconf rich safetensors tqdm torchmetrics transformers psutil"
+sys.modules.update(dict.fromkeys(missing.split()))
+
+import moe_backends, moe_integrations
+from moe_backends.triton import kernels, launch
+
+moe_backends.select("cpu")
+assert not {"triton", "intel_extension_for_pytorch"} & set(sys.modules)
+assert launch.why_no_triton() is None and kernels.products
+
+from tests.gpu import test_hardware as tests
+
+tests.Comparison(["16,16,16,2,1"], ["bfloat16"], 1, "reference", peers=tests.QUICK_PEERS).run()
+"""
+
+
+def test_triton_loads_only_when_needed_and_the_hardware_tests_need_no_other_package():
+    root = Path(__file__).parents[2]
+    subprocess.run([sys.executable, "-c", ON_A_BARE_MACHINE], cwd=root, check=True)

@@ -5,13 +5,15 @@ toward zero, without a word. Here torch does those two steps.
 """
 
 import contextlib
-from collections.abc import Iterator
+import dataclasses
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
 import numpy as np
 import torch
 import triton.language as tl
+from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle, interpreter_builder
 
 _NARROW = {
@@ -39,9 +41,27 @@ def _dot(a: Any, b: Any, *rest: Any) -> Any:
     return InterpreterBuilder.create_dot(interpreter_builder, _widened(a), _widened(b), *rest)
 
 
+def _once_a_module(prepare: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """The interpreter prepares the language anew for each call within a kernel, which is slow."""
+    results = {}
+
+    def prepared(function: Any) -> Any:
+        if function.__module__ not in results:
+            results[function.__module__] = prepare(function)
+        return results[function.__module__]
+
+    return prepared
+
+
 @contextlib.contextmanager
 def faithful() -> Iterator[None]:
-    patched = mock.patch.multiple(interpreter_builder, cast_impl=_cast, create_dot=_dot)
-    fnuz = mock.patch.object(tl.float8e4b8, "to_ir", return_value=tl.float8e4b8)  # It is left out.
-    with patched, fnuz, np.errstate(all="ignore"):  # A GPU overflows silently.
+    """For one launch."""
+    # It would work out every integer overflow, for an assertion that only its debug mode makes.
+    options = dataclasses.replace(interpreter_builder.options, sanitize_overflow=False)
+    with (
+        mock.patch.multiple(interpreter_builder, cast_impl=_cast, create_dot=_dot, options=options),
+        mock.patch.object(interpreter, "_patch_lang", _once_a_module(interpreter._patch_lang)),
+        mock.patch.object(tl.float8e4b8, "to_ir", return_value=tl.float8e4b8),  # It is left out.
+        np.errstate(all="ignore"),  # A GPU overflows silently.
+    ):
         yield
