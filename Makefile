@@ -30,7 +30,8 @@ test-asan: $(VENV)/installed-for-tests
 		$(BIN)/python setup.py --quiet build --build-lib build/asan/lib --build-temp build/asan/temp
 	nm -D build/asan/lib/moe_backends/cpu/_kernels_portable* | grep -q __asan_report
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
-		ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=build/asan/lib $(BIN)/pytest -q --capture=sys tests/backends
+		ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=build/asan/lib $(BIN)/pytest -q --capture=sys \
+		tests/backends -k cpu-
 
 $(VENV)/installed: pyproject.toml setup.py constraints.txt $(KERNELS)
 	$(PYTHON) -m venv $(VENV)

@@ -1,8 +1,17 @@
+import gc
 import os
+import sys
 
 import pytest
-import torch
 from hypothesis import HealthCheck, settings
+
+# Tests run more threads than there are cores, so a thread that spins holds up the one it waits for.
+# OpenMP's spin at barriers, and gloo's on the lock of a sender that it has just preempted.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # It is read when torch is imported.
+if sys.platform == "linux":
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+import torch
 
 settings.register_profile(
     "seeded",
@@ -13,6 +22,10 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection walks all that the frameworks have imported.
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,6 @@
 """Runs a function on real gloo ranks, forked from a server that has done the slow imports."""
 
+import gc
 import multiprocessing
 import os
 import socket
@@ -40,6 +41,7 @@ def free_port():
 
 
 def _main(rank, size, folder, port, function, arguments):
+    gc.freeze()  # A collection would copy every page that this rank shares with the server.
     torch.set_num_threads(1)
     torch.manual_seed(0)
     ranks = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
