@@ -22,6 +22,7 @@ hydra:
         moe-train data.path=book.txt                 a language model, on a file, a folder or JSON Lines
         moe-train model=small data=gpt2 ...          a larger one, with a Hugging Face tokenizer
         moe-train recipe=finetune model.name=NAME    a transformers model, sparse or upcycled
+        moe-train recipe=vision data.path=DIR        an image classifier, on DIR/CLASS/IMAGE or on digits
         moe-train recipe=translation data.path=DIR   parallel text, with fairseq
         moe-train output_dir=DIR resume=DIR ...      go on after Ctrl-C, SIGTERM or a crash
         moe-train --multirun model.top_k=1,2         a run for each value, in OUTPUT_DIR/0, 1, ...

@@ -9,6 +9,7 @@ from moe_recipes.arguments import positive
 from moe_recipes.bench.command import add_bench
 from moe_recipes.doctor import add_doctor
 from moe_recipes.errors import one_line_errors
+from moe_recipes.report.command import add_report
 from moe_recipes.setup.command import add_setup
 
 
@@ -60,11 +61,15 @@ def _add_checkpoint(commands: Any) -> None:
     from_tutel.add_argument("--keep-names", action="store_true", help="for the Tutel adapter")
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
+def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="moe", description="Tools of moe-integrations. Training is `moe-train`.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for add in (_add_generate, add_bench, add_doctor, _add_checkpoint, add_setup):
+    for add in (_add_generate, add_report, add_bench, add_doctor, _add_checkpoint, add_setup):
         add(commands)
-    options = vars(parser.parse_args(arguments))
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    options = vars(build_parser().parse_args(arguments))
     with one_line_errors("moe"):
         options.pop("run")(**options)

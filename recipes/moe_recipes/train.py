@@ -18,8 +18,14 @@ from moe_recipes.errors import one_line_errors
 from moe_recipes.finetune.config import FinetuneConfig
 from moe_recipes.lm.config import LMConfig
 from moe_recipes.translation.config import TranslationConfig
+from moe_recipes.vision.config import VisionConfig
 
-RECIPES = {"lm": LMConfig, "finetune": FinetuneConfig, "translation": TranslationConfig}
+RECIPES = {
+    "lm": LMConfig,
+    "finetune": FinetuneConfig,
+    "vision": VisionConfig,
+    "translation": TranslationConfig,
+}
 
 for _name, _schema in RECIPES.items():
     ConfigStore.instance().store(f"{_name}_schema", _schema, package="_global_")

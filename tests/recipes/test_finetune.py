@@ -1,5 +1,6 @@
 """`moe-train recipe=finetune`, on tiny random models, against stock transformers."""
 
+import json
 import re
 import shutil
 
@@ -8,6 +9,8 @@ import torch
 from torch.nn import functional as F
 
 from moe_recipes import cli
+from moe_recipes.corpus.tokenizer import PretrainedTokenizer
+from moe_recipes.report.preferences import preferred_tokens
 from tests.recipes.runs import TEXT, command, moe_train, refusal, signalling
 
 transformers = pytest.importorskip("transformers")
@@ -46,6 +49,24 @@ def val_loss_of(folder):
     return pytest.approx(F.cross_entropy(logits, held_out[1:]).item(), abs=1e-4)
 
 
+def check_record(run, start):
+    """It has every assignment of both ranks, and the preferences of stock transformers' routers."""
+    record = json.loads((run / "record.json").read_text())
+    counts = torch.tensor([window["counts"] for window in record["windows"]])
+    assert counts.shape == (4, 2, 4)
+    assert (counts.sum(2) == 8 * 16 * 2).all()
+    assert [step for step, _ in record["validation"]] == [0, 4]
+    if start.name == "mixtral":
+        model, tokenizer = load(run / "model")
+        tokens = torch.tensor(tokenizer.encode(TEXT, add_special_tokens=False))
+        own = tokens[-(len(tokens) // 10) : -1].split(16)[::2]  # Rank 0's.
+        logits = [model(w[None], output_router_logits=True).router_logits[1] for w in own]
+        ids = torch.cat(logits).topk(2).indices
+        expected = preferred_tokens(torch.cat(own), ids, 4, PretrainedTokenizer(str(start)).label)
+        assert any(expected)
+        assert record["preferences"][1] == json.loads(json.dumps(expected))
+
+
 @pytest.mark.parametrize("kind", ["llama", "mixtral"])
 def test_it_starts_as_the_model_learns_and_leaves_a_folder(kind, models, text, tmp_path, capsys):
     options = [*RUN, f"model.name={models / kind}", f"data.path={text}"]
@@ -54,6 +75,7 @@ def test_it_starts_as_the_model_learns_and_leaves_a_folder(kind, models, text, t
     assert summary["initial_val_loss"] == val_loss_of(models / kind)
     assert summary["initial_val_loss"] - 0.1 > summary["val_loss"] == val_loss_of(run / "model")
     assert "aux_loss" in (run / "logs/version_0/metrics.csv").read_text()
+    check_record(run, models / kind)
 
     model, tokenizer = load(run / "model")
     assert model.config.model_type == {"llama": "upcycled_llama"}.get(kind, kind)

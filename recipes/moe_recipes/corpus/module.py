@@ -30,6 +30,13 @@ class NextTokenModule(RecipeModule):
         counted = int((targets != IGNORED).sum())
         self.log("val_loss", cross_entropy(self(inputs), targets), batch_size=counted)
 
+    def token_ids(self, batch: tuple[Tensor, Tensor]) -> Tensor:
+        inputs, targets = batch
+        return inputs.where(targets != IGNORED, -1)
+
+    def token_text(self, token: int) -> str:
+        return self.tokenizer.label(token)
+
     def describe(self) -> dict[str, Any]:
         return {"tokenizer": self.tokenizer.files}
 

@@ -24,6 +24,10 @@ class Tokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         return bytes(ids).decode(errors="replace")
 
+    def label(self, token: int) -> str:
+        """One token's text, or its code if it is only a part of a character."""
+        return bytes([token]).decode(errors="backslashreplace")
+
 
 class PretrainedTokenizer(Tokenizer):
     """Any that `AutoTokenizer` loads, by name or from a folder, without running its code."""
@@ -51,6 +55,10 @@ class PretrainedTokenizer(Tokenizer):
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.own.decode(list(ids))
+
+    def label(self, token: int) -> str:
+        text = self.decode([token])
+        return text if text and "\ufffd" not in text else self.own.convert_ids_to_tokens(token)
 
 
 def restore_tokenizer(files: dict[str, bytes]) -> Tokenizer:

@@ -8,7 +8,15 @@ from moe_recipes.config import dotted
 from moe_recipes.training.checkpoint import last_checkpoint
 from moe_recipes.training.config import TrainingConfig
 
-OUTPUTS = ("checkpoints", "summary.json", "logs", "tensorboard", "model")
+OUTPUTS = (
+    "checkpoints",
+    "summary.json",
+    "record.json",
+    "report.html",
+    "logs",
+    "tensorboard",
+    "model",
+)
 _INPUTS = ("resume", "data.path", "data.tokenizer", "model.name")
 
 

@@ -37,6 +37,13 @@ class RecipeModule(pl.LightningModule):
         """What it takes, beside the options and the weights, to use a checkpoint."""
         return {}
 
+    def token_ids(self, batch: Any) -> torch.Tensor:
+        """For the report: an id for each token that the layers see, negative for padding."""
+        raise NotImplementedError
+
+    def token_text(self, token: int) -> str:
+        raise NotImplementedError
+
     def finish(self, folder: Path) -> None:
         """Called on every rank, once the run in `folder` is complete."""
 

@@ -22,6 +22,7 @@ from moe_integrations import init_distributed, shard_experts
 from moe_integrations.collectives.groups import failing_together, from_every_rank
 from moe_integrations.lightning import MoEStrategy
 from moe_integrations.parallel.launch import local_size
+from moe_recipes.report.recorder import Recorder
 from moe_recipes.signals import how_to_resume
 from moe_recipes.training import checkpoint
 from moe_recipes.training.callbacks import Checkpoints, Progress
@@ -85,8 +86,8 @@ def _check_batch_size(config: TrainingConfig) -> None:
 def _trainer(
     config: TrainingConfig, device: str, progress: Progress, validate_first: bool
 ) -> pl.Trainer:
-    options, devices = config.trainer, local_size() or 1
-    last = checkpoint.last_checkpoint(Path(config.output_dir))
+    options, devices, folder = config.trainer, local_size() or 1, Path(config.output_dir)
+    last = checkpoint.last_checkpoint(folder)
     precision: Any = config.accelerator.precision
     return pl.Trainer(
         accelerator=device,
@@ -101,7 +102,7 @@ def _trainer(
         check_val_every_n_epoch=None,
         val_check_interval=options.validate_every * options.accumulate_grad_batches,
         num_sanity_val_steps=-1 if validate_first else 0,
-        callbacks=[progress, Checkpoints(last, options)],
+        callbacks=[progress, Recorder(folder, progress), Checkpoints(last, options)],
         logger=_loggers(config),
         log_every_n_steps=options.log_every,
         enable_progress_bar=False,

@@ -1,0 +1,74 @@
+"""`record.json`: the course of a run, in a size that does not grow with its length."""
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+FILE = "record.json"
+FORMAT_VERSION = 1
+MAX_WINDOWS = 256
+
+
+@dataclass
+class Window:
+    """Sums over consecutive batches and over all ranks, up to the optimizer step `step`."""
+
+    step: int
+    batches: int
+    seconds: float
+    tokens: int
+    loss: float
+    drops: int
+    counts: np.ndarray  # [layers, experts]: assignments, before drops.
+
+    def __add__(self, later: "Window") -> "Window":
+        sums = {name: value + getattr(later, name) for name, value in vars(self).items()}
+        return Window(**sums | {"step": later.step})
+
+
+@dataclass
+class Record:
+    layers: list[str] = field(default_factory=list)
+    expert_parallel: int = 1  # Of the last part of the run, if it was resumed in another layout.
+    expert_slices: int = 1
+    width: int = 1  # Steps in a window.
+    windows: list[Window] = field(default_factory=list)
+    validation: list[tuple[int, float]] = field(default_factory=list)  # (step, loss)
+    # By layer and expert: (a token, the share of its occurrences that came to this expert).
+    preferences: list[list[list[tuple[str, float]]]] = field(default_factory=list)
+
+    def add(self, batch: Window) -> None:
+        """When there are too many windows, neighbours merge."""
+        self._append(batch)
+        while len(self.windows) > MAX_WINDOWS:
+            narrow, self.windows, self.width = self.windows, [], 2 * self.width
+            for window in narrow:
+                self._append(window)
+
+    def _append(self, window: Window) -> None:
+        first_step = (window.step - 1) // self.width * self.width + 1
+        if self.windows and self.windows[-1].step >= first_step:
+            window = self.windows.pop() + window
+        self.windows.append(window)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Numbers, strings and lists only, for JSON and for a checkpoint."""
+        windows = [vars(window) | {"counts": window.counts.tolist()} for window in self.windows]
+        return {"format_version": FORMAT_VERSION, **vars(self), "windows": windows}
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Record":
+        if (version := stored["format_version"]) != FORMAT_VERSION:
+            raise ValueError(f"its format is {version}, and this release reads {FORMAT_VERSION}")
+        values = {option.name: stored[option.name] for option in dataclasses.fields(cls)}
+        windows = [Window(**w | {"counts": np.array(w["counts"])}) for w in stored["windows"]]
+        return cls(**values | {"windows": windows})
+
+    def write(self, folder: Path) -> None:
+        partial = folder / f"{FILE}.partial"
+        partial.write_text(json.dumps(self.to_dict(), separators=(",", ":")) + "\n")
+        partial.replace(folder / FILE)

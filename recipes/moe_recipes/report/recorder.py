@@ -1,0 +1,101 @@
+"""The callback that keeps a run's record."""
+
+import contextlib
+import time
+from pathlib import Path
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+from lightning.pytorch.utilities import rank_zero_only
+from torch import Tensor
+
+from moe_recipes.report.preferences import preferred_tokens
+from moe_recipes.report.probe import probe_for
+from moe_recipes.report.record import Record, Window
+from moe_recipes.training.callbacks import Progress
+
+_WRITE_EVERY_SECONDS = 30
+_SAMPLE_TOKENS = 2**16  # Of rank 0's share of a validation.
+
+
+class Recorder(pl.Callback):
+    """Keeps `record.json` in `folder`. It must come after `progress`, whose clock it reads.
+
+    The record also travels in the checkpoint, so a resumed run has every step once.
+    """
+
+    def __init__(self, folder: Path, progress: Progress) -> None:
+        self.folder, self.progress, self.record = folder, progress, Record()
+        self._step, self._seconds, self._next_write = 0, 0.0, 0.0
+        self._sampling = contextlib.ExitStack()
+        self._tokens: list[Tensor] = []
+        self._ids: dict[str, list[Tensor]] = {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.record.to_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.record = Record.from_dict(state_dict)
+
+    def on_fit_start(self, trainer: Any, module: pl.LightningModule) -> None:
+        self._probe = probe_for(module)
+        self.record.layers = list(self._probe.layers)
+        self.record.expert_parallel = trainer.strategy.layout.expert_parallel
+        self.record.expert_slices = trainer.strategy.layout.expert_slices
+
+    def on_train_batch_start(self, trainer: pl.Trainer, *_: Any) -> None:
+        self._step, self._seconds = trainer.global_step + 1, self.progress.seconds
+
+    def on_train_batch_end(self, trainer: pl.Trainer, *_: Any) -> None:
+        counts, drops = self._probe.last_batch()
+        if not trainer.is_global_zero:
+            return
+        batch = Window(
+            step=self._step,
+            batches=1,
+            seconds=self.progress.seconds - self._seconds,
+            tokens=self.progress.tokens_a_step // trainer.accumulate_grad_batches,
+            loss=float(trainer.callback_metrics["loss"]),
+            drops=drops,
+            counts=counts,
+        )
+        self.record.add(batch)
+        if time.monotonic() >= self._next_write:
+            self._write()
+
+    @rank_zero_only
+    def on_validation_start(self, *_: Any) -> None:
+        self._ids = self._sampling.enter_context(self._probe.recording())
+
+    @rank_zero_only
+    def on_validation_batch_end(self, _: Any, module: Any, __: Any, batch: Any, *___: Any) -> None:
+        if self._sampled() < _SAMPLE_TOKENS:
+            self._tokens.append(module.token_ids(batch).flatten())
+        if self._sampled() >= _SAMPLE_TOKENS:
+            self._sampling.close()
+
+    def _sampled(self) -> int:
+        return sum(map(len, self._tokens))
+
+    @rank_zero_only
+    def on_validation_end(self, trainer: pl.Trainer, module: Any) -> None:
+        self._sampling.close()
+        loss = float(trainer.callback_metrics["val_loss"])
+        self.record.validation.append((trainer.global_step, loss))
+        tokens, self._tokens = torch.cat(self._tokens).cpu(), []
+        real, self.record.preferences = tokens >= 0, []
+        for name, layer in self._probe.layers.items():
+            calls = self._ids.pop(name)  # Empty for a layer that text does not reach.
+            ids = torch.cat(calls).cpu() if calls else torch.full((len(tokens), 1), -1)
+            preferred = preferred_tokens(
+                tokens[real], ids[real], layer.num_experts, module.token_text
+            )
+            self.record.preferences.append(preferred)
+
+    @rank_zero_only
+    def _write(self, *_: Any) -> None:
+        self.record.write(self.folder)
+        self._next_write = time.monotonic() + _WRITE_EVERY_SECONDS
+
+    on_train_end = _write

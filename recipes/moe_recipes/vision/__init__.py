@@ -1,0 +1,1 @@
+"""The `vision` recipe: a small MoE vision transformer that classifies images."""

@@ -1,0 +1,37 @@
+"""The types of the `vision` recipe's options."""
+
+from dataclasses import dataclass, field
+
+from omegaconf import MISSING
+
+from moe_recipes.training.config import DataConfig, RouterConfig, TrainingConfig
+
+
+@dataclass
+class ImageConfig(DataConfig):
+    path: str | None = MISSING
+    size: int | None = MISSING
+
+
+@dataclass
+class ModelConfig:
+    patch: int = MISSING
+    dim: int = MISSING
+    layers: int = MISSING
+    heads: int = MISSING
+    hidden_dim: int = MISSING
+    num_experts: int = MISSING
+    top_k: int = MISSING
+
+
+@dataclass
+class VisionConfig(TrainingConfig):
+    data: ImageConfig = field(default_factory=ImageConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    router: RouterConfig = field(default_factory=RouterConfig)
+
+    def run(self) -> None:
+        from moe_recipes.training.run import run
+        from moe_recipes.vision.module import Classifier
+
+        run(Classifier, self)

@@ -1,0 +1,116 @@
+"""The `vision` recipe, and images as people save them."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from PIL import ExifTags, Image
+
+from moe_recipes.vision import images
+from tests.recipes.runs import moe_train, refusal
+
+SIZE = 8
+PICTURE = np.full((SIZE, SIZE), 255, np.uint8)  # White, with a dark top left corner.
+PICTURE[:4, :4] = 64
+
+
+def test_the_default_run_reaches_95_percent_on_held_out_digits(tmp_path):
+    summary = moe_train(tmp_path, "recipe=vision")
+    assert summary["world_size"] == 2
+    assert summary["val_accuracy"] >= 0.95
+    router = summary["config"]["router"]
+    assert (router["cosine_dim"], router["seat_by"]) == (32, "score")
+    record = json.loads((tmp_path / "record.json").read_text())
+    assert any(window["drops"] for window in record["windows"])
+
+
+def test_every_fifth_image_of_a_class_is_held_out_and_never_trained_on():
+    labels = torch.tensor([0, 1] * 6 + [2, 2])
+    train, held_out = images.Images(torch.arange(14), labels, list("abc")).split()
+    assert held_out.tensors[0].tolist() == [0, 1, 10, 11, 12]
+    assert train.tensors[0].tolist() == [2, 3, 4, 5, 6, 7, 8, 9, 13]
+
+
+def transparent():
+    """Black where the picture is white, but not to be seen."""
+    white = np.equal(PICTURE, 255)
+    return Image.fromarray(np.dstack([PICTURE * ~white] * 3 + [np.uint8(255) * ~white]))
+
+
+def on_its_side(path):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    Image.fromarray(np.rot90(PICTURE)).save(path, exif=exif, quality=100)
+
+
+SAVED = {
+    "grey.PNG": Image.fromarray(PICTURE).save,
+    "colour.bmp": Image.fromarray(PICTURE).convert("RGB").save,
+    "palette.gif": Image.fromarray(PICTURE).convert("P").save,
+    "cmyk.tiff": Image.fromarray(PICTURE).convert("CMYK").save,
+    "16 bits.png": Image.fromarray(PICTURE.astype(np.uint16) * 257).save,
+    "alpha.png": transparent().save,
+    "wide.png": Image.fromarray(np.pad(PICTURE, ((0, 0), (5, 5)))).save,
+    "turned.JPG": on_its_side,
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_an_image_reads_the_same_however_it_was_saved(name, tmp_path):
+    SAVED[name](tmp_path / name)
+    lossy = name.endswith("JPG")
+    pixels = images.read_image(tmp_path / name, SIZE).astype(int)
+    np.testing.assert_allclose(pixels, np.dstack([PICTURE] * 3), atol=2 * lossy)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """Two classes of five images, in many sizes, among files that are no images."""
+    folder = tmp_path / "my photos [2]"
+    for name, colour in (("Äpfel", "red"), ("Birnen", "green"), (".thumbnails", "blue")):
+        (folder / name).mkdir(parents=True)
+        for index in range(5):
+            Image.new("RGB", (9 + 40 * index, 50), colour).save(folder / name / f"{index}.JPEG")
+    for stray in ("notes.txt", "Äpfel/Thumbs.db", "Äpfel/._0.JPEG"):
+        (folder / stray).write_text("no image")
+    return folder
+
+
+def test_a_folder_trains_and_resumes_only_with_its_own_classes(folder, tmp_path):
+    run = tmp_path / "run"
+    options = ["recipe=vision", f"data.path='{folder}'", "data.batch_size=8", "data.size=8"]
+    assert moe_train(run, *options, "trainer.max_steps=15")["val_accuracy"] == 1
+    saved = torch.load(run / "checkpoints/last.ckpt")["moe_recipe"]
+    assert saved["classes"] == ["Birnen", "Äpfel"]
+
+    (folder / "Birnen").rename(folder / "Quitten")
+    (folder / "Äpfel/Thumbs.db").unlink()
+    with pytest.raises(AssertionError, match="moe-train: the data has classes .'Quitten'"):
+        moe_train(run, *options, f"resume={run}")
+
+
+def test_what_is_left_out_is_named(folder):
+    Image.fromarray(PICTURE).save(folder / "unsorted.png")
+    with pytest.warns(UserWarning, match="unsorted.png', 2 in all"):
+        assert images.read_folder(folder, SIZE).pixels.shape == (10, 3, SIZE, SIZE)
+
+
+@pytest.mark.parametrize("kept_bytes", [0, 650])
+def test_a_broken_image_is_named(folder, tmp_path, kept_bytes):
+    (folder / "Äpfel/Thumbs.db").unlink()
+    broken = folder / "Birnen" / "4.JPEG"
+    broken.write_bytes(broken.read_bytes()[:kept_bytes])
+    message = refusal("recipe=vision", f"data.path='{folder}'", cwd=tmp_path)
+    assert f"{str(broken)!r} is a broken image" in message
+
+
+@pytest.mark.filterwarnings("ignore:Leaving out")
+def test_a_folder_that_cannot_work_is_refused(folder):
+    for path, size, message in (
+        (folder / "none", SIZE, "no such folder"),
+        (folder / "Birnen", SIZE, "at least two classes; it has 0"),
+        (folder, 2**14, "the limit is"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            images.read_folder(path, size)
