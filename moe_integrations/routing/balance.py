@@ -32,10 +32,10 @@ class Sums(NamedTuple):
     importance: Tensor  # [E] and for its probability.
 
     def packed(self) -> Tensor:
+        fields = [*self]  # torch 2.8 cannot compile a slice of a named tuple.
         # The one wide field promotes the others, which saves a cast of each.
-        tokens = self.tokens.to(widest_dtype(self.tokens.device))
-        scalars = torch.stack([tokens, *self[1:_SCALARS]])
-        return torch.cat([scalars, *self[_SCALARS:]])
+        fields[0] = self.tokens.to(widest_dtype(self.tokens.device))
+        return torch.cat([torch.stack(fields[:_SCALARS]), *fields[_SCALARS:]])
 
     @staticmethod
     def unpack(vector: Tensor) -> "Sums":
