@@ -45,6 +45,8 @@ def test_it_stops_resumes_and_goes_from_text_to_bleu_on_two_ranks(fairseq, text,
     assert (summary["steps"], summary["world_size"]) == (step + 1, 2)
     assert 0 <= summary["bleu"] <= 100
     assert 0 < summary["val_loss"] < 20
+    record = json.loads((folder / "record.json").read_text())
+    assert record["validation"][-1] == [step + 1, summary["val_loss"]]
     assert (folder / "translations.txt").read_text().count("\n") == 4
     experts = load(folder / "checkpoints" / "last.ckpt")["model"]
     assert experts["decoder.layers.0.moe_layer.experts.w_in"].shape == (4, 8, 16)

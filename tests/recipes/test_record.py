@@ -9,6 +9,7 @@ import torch
 
 from moe_recipes.report.preferences import preferred_tokens
 from moe_recipes.report.record import MAX_WINDOWS, Record, Window
+from moe_recipes.translation import record as translation
 from tests.recipes.runs import TEXT, TINY, moe_train
 
 STEPS, TOKENS_A_STEP = 6, 4 * 16
@@ -71,6 +72,22 @@ def test_drops_are_the_assignments_over_capacity(text, tmp_path):
     over = (np.array(column(record, "counts")) - 2 * TOKENS_A_STEP // 4).clip(min=0).sum((1, 2))
     assert over.any()
     assert column(record, "drops") == over.tolist()
+
+
+def test_fairseqs_log_becomes_nats_and_steps_that_it_repeats_count_once():
+    def epoch(step, bits, wps=50):
+        return {
+            "train_num_updates": step,
+            "train_nll_loss": bits,
+            "train_wpb": 10,
+            "train_wps": wps,
+        }
+
+    valid = {"valid_num_updates": 5, "valid_nll_loss": 4}
+    record = translation.record_of([epoch(5, 3), valid, epoch(8, 9), epoch(8, 2), epoch(9, 2, 0)])
+    assert record.validation == [(5, pytest.approx(np.log(16)))]
+    windows = [(w.step, w.tokens, w.seconds, np.exp(w.loss / w.batches)) for w in record.windows]
+    np.testing.assert_allclose(windows, [(5, 50, 1, 8), (8, 30, 0.6, 4)])
 
 
 def test_a_long_run_stays_small_and_loses_nothing():

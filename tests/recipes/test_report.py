@@ -93,13 +93,13 @@ def test_the_charts_show_the_figures_of_the_record():
 def test_runs_that_lack_records_say_so(text, tmp_path):
     dense = ["model.num_experts=0", "trainer.max_steps=2", "trainer.devices=1"]
     moe_train(tmp_path / "dense", f"data.path={text}", *TINY, *dense)
-    for name in ("translation", "unfinished"):
+    for name in ("summary", "unfinished"):
         (tmp_path / name).mkdir()
-    (tmp_path / "translation/summary.json").write_text('{"bleu": 31.25, "steps": 9}')
+    (tmp_path / "summary/summary.json").write_text('{"bleu": 31.25, "steps": 9}')
     shutil.copy(SAMPLES / "record-v1.json", tmp_path / "unfinished/record.json")
     for name, charts_drawn, words in (
         ("dense", 2, "no record of routing"),
-        ("translation", 0, "<td>31.25</td>"),
+        ("summary", 0, "<td>31.25</td>"),
         ("unfinished", 8, "has not finished"),
     ):
         page = report(tmp_path / name).read_text("utf-8")

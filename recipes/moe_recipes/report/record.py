@@ -27,7 +27,7 @@ class Window:
 
     def __add__(self, later: "Window") -> "Window":
         sums = {name: value + getattr(later, name) for name, value in vars(self).items()}
-        return Window(**sums | {"step": later.step})
+        return dataclasses.replace(Window(**sums), step=later.step)
 
 
 @dataclass
@@ -66,7 +66,7 @@ class Record:
             raise ValueError(f"its format is {version}, and this release reads {FORMAT_VERSION}")
         values = {option.name: stored[option.name] for option in dataclasses.fields(cls)}
         windows = [Window(**w | {"counts": np.array(w["counts"])}) for w in stored["windows"]]
-        return cls(**values | {"windows": windows})
+        return dataclasses.replace(cls(**values), windows=windows)
 
     def write(self, folder: Path) -> None:
         partial = folder / f"{FILE}.partial"

@@ -94,8 +94,9 @@ class Recorder(pl.Callback):
             self.record.preferences.append(preferred)
 
     @rank_zero_only
-    def _write(self, *_: Any) -> None:
+    def on_train_end(self, *_: Any) -> None:
+        self._write()
+
+    def _write(self) -> None:
         self.record.write(self.folder)
         self._next_write = time.monotonic() + _WRITE_EVERY_SECONDS
-
-    on_train_end = _write

@@ -50,11 +50,11 @@ def run_fairseq(folder: Path, command: str, *arguments: str) -> None:
         raise ValueError(f"fairseq-{command} failed: {line} (see {log})")
 
 
-def last_figures(folder: Path) -> dict[str, float]:
-    """Those of the last epoch that fairseq-train has logged, as "train_*" and "valid_*"."""
+def logged_figures(folder: Path) -> list[dict[str, float]]:
+    """Those of each epoch, as "train_*", and of each validation, as "valid_*"."""
     logged = _FIGURES.findall((folder / "train.log").read_text("utf-8"))
     epochs = [json.loads(figures) for kind, figures in logged if kind != "train_inner"]
-    return {key: float(value) for epoch in epochs for key, value in epoch.items()}
+    return [{key: float(value) for key, value in epoch.items()} for epoch in epochs]
 
 
 def _show(kind: str, figures: dict[str, Any]) -> None:

@@ -11,13 +11,14 @@ import sacrebleu
 import torch
 
 import moe_backends
-from moe_recipes.translation.commands import LAST, last_figures, run_fairseq
+from moe_recipes.translation.commands import LAST, logged_figures, run_fairseq
 from moe_recipes.translation.config import TranslationConfig
 from moe_recipes.translation.corpus import Pairs, read_corpus
 from moe_recipes.translation.pieces import MOST_PIECES, learn_pieces, write_pieces
+from moe_recipes.translation.record import record_of
 
 _PIECES, _DICTIONARY = "sentencepiece.model", "dictionary.txt"
-_RESULTS = ("train.log", "summary.json", "translations.txt")
+_RESULTS = ("train.log", "summary.json", "record.json", "report.html", "translations.txt")
 _OUTPUTS = ("checkpoints", "data-bin", "pieces", _PIECES, _DICTIONARY, *_RESULTS)
 # These would change the files and the figures that the recipe reads.
 _OWN_FLAGS = (
@@ -47,11 +48,13 @@ def run(config: TranslationConfig) -> None:
 
     _prepare(config, splits, folder)
     run_fairseq(folder, "train", "data-bin", *_training_flags(config, ranks))
-    if not (figures := last_figures(folder)):
+    if not (logged := logged_figures(folder)):
         raise ValueError("the checkpoint has reached trainer.max_epochs; give a larger one")
     (last := folder / "checkpoints" / "last.ckpt").unlink(missing_ok=True)
     last.hardlink_to(folder / LAST)
 
+    record_of(logged).write(folder)
+    figures = {key: value for line in logged for key, value in line.items()}  # The last of each.
     translations = _translate(folder)
     bleu = sacrebleu.corpus_bleu(translations, [[reference for _, reference in splits["test"]]])
     summary = {
