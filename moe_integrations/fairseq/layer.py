@@ -13,7 +13,7 @@ from moe_integrations.layer.base import layers_in
 from moe_integrations.layer.moe import MoE
 from moe_integrations.ops.tokens import count, top_k
 from moe_integrations.routing.choice import ExpertChoice, GroupLimited, TopK
-from moe_integrations.routing.record import Routing
+from moe_integrations.routing.record import Routing, with_ids
 from moe_integrations.routing.routers import CosineRouter, Router
 
 
@@ -62,7 +62,7 @@ class MoELayer(MoE):
         ids = routing.ids
         if self.config.moe_second_expert_policy == "random" and k == 2:
             ids = torch.stack([ids[:, 0], ids[:, 1].where(self._takes_second(routing), -1)], 1)
-        kept = super()._seat(routing.with_ids(ids), real, k, factor)
+        kept = super()._seat(with_ids(routing, ids), real, k, factor)
         if routing.max_assignments is None:  # Else the experts chose, and no choice is first.
             made_and_dropped = torch.stack([routing.ids, ids.where(kept < 0, -1)])[..., :2]
             counts = count(made_and_dropped.transpose(1, 2).flatten(0, 1), self.num_experts)

@@ -21,7 +21,7 @@ from moe_integrations.ops.passes import in_inference
 from moe_integrations.routing.balance import Balance, Sums
 from moe_integrations.routing.capacity import capacity, seats
 from moe_integrations.routing.choice import ExpertChoice
-from moe_integrations.routing.record import Routing, flattened
+from moe_integrations.routing.record import Routing, flattened, top_scores, with_ids
 from moe_integrations.routing.routers import Router
 
 MAX_EXPERTS = 2**24  # Ids travel beside the routing weights, as fp32.
@@ -185,7 +185,7 @@ class MoE(ShardableLayer):
         except (ValueError, TypeError):
             self.report_error()
             raise
-        routing, tokens = routing.with_ids(kept), x.reshape(-1, self.model_dim)
+        routing, tokens = with_ids(routing, kept), x.reshape(-1, self.model_dim)
         y = self._outside_graph_if_sharded(self._mix)(
             tokens, real.flatten(), routing, sums.packed(), router_index, transport
         )
@@ -225,7 +225,7 @@ class MoE(ShardableLayer):
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             checks.warn_of_missing_losses(routing, self.balance_weight, self.z_weight)
         if mask is not None:
-            routing = routing.with_ids(routing.ids.where(mask.reshape(-1, 1), -1))
+            routing = with_ids(routing, routing.ids.where(mask.reshape(-1, 1), -1))
         return routing, k
 
     def _k_of(self, given: Routing | Tensor | None, router: nn.Module) -> int:
@@ -246,7 +246,7 @@ class MoE(ShardableLayer):
         check_number("capacity_factor", factor)
         if factor == 0:
             return routing.ids
-        priority = routing.top_scores() if self.seat_by == "score" else None
+        priority = top_scores(routing) if self.seat_by == "score" else None
         seat = seats(routing.ids, self.num_experts, priority, self.backend)
         return routing.ids.where(seat < capacity(factor, k, real.sum(), self.num_experts), -1)
 

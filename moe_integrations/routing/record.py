@@ -20,14 +20,16 @@ class Routing(NamedTuple):
     max_assignments: int | None = None  # A bound on the live ids, if most are -1. It saves memory.
     gates: Gates | None = None  # `Router`'s own: the statistics that it took while choosing.
 
-    def with_ids(self, ids: Tensor) -> "Routing":
-        """For masking and dropping, which `gates` allow for."""
-        _, *rest = self  # torch 2.8 can compile neither `_replace` nor a slice.
-        return Routing(ids, *rest)  # type: ignore[arg-type]
 
-    def top_scores(self) -> Tensor:
-        """[...]: each token's largest probability or, without those, its largest weight."""
-        return (self.weights if self.probs is None else self.probs).amax(-1)
+def with_ids(routing: Routing, ids: Tensor) -> Routing:
+    """For masking and dropping, which `gates` allow for."""
+    _, *rest = routing  # torch 2.8 can compile neither `_replace` nor a slice.
+    return Routing(ids, *rest)  # type: ignore[arg-type]
+
+
+def top_scores(routing: Routing) -> Tensor:
+    """[...]: each token's largest probability or, without those, its largest weight."""
+    return (routing.weights if routing.probs is None else routing.probs).amax(-1)
 
 
 def flattened(routing: Routing, x: Tensor, experts: int, trusted: bool) -> Routing:

@@ -27,7 +27,7 @@ from moe_integrations.parallel.launch import local_size
 from moe_integrations.parallel.layout import node_size
 from moe_integrations.parallel.wrappers import refuse_mixed_experts
 from moe_integrations.routing.capacity import seats
-from moe_integrations.routing.record import Routing
+from moe_integrations.routing.record import Routing, top_scores
 from moe_integrations.routing.routers import chance_of_choice, with_noise
 from moe_integrations.tutel import options
 from moe_integrations.tutel.dispatch import local_loss, seat_limit
@@ -174,7 +174,7 @@ class MOELayer(ExpertLayer):
             tokens = self.exchange.most_tokens(x) if inequivalent_tokens else len(x)
             alignment = self._alignment(degree, megablocks_size)
             limit = seat_limit(factor, ids.shape[1], tokens, self.num_experts, alignment)
-            priority = routing.top_scores() if self.batch_prioritized_routing else None
+            priority = top_scores(routing) if self.batch_prioritized_routing else None
             ids = ids.where(seats(ids, self.num_experts, priority, self.backend) < limit, -1)
 
         y = self._outside_graph_if_sharded(self._mix)(x, ids, routing.weights, transport)
