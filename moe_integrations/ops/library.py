@@ -24,26 +24,38 @@ def operator(body: Callable[..., Any]) -> Any:
     name = f"moe_integrations::{body.__name__.lstrip('_')}"
     registered = torch.library.custom_op(name, without_autocast, mutates_args=())
 
+    differentiable: Callable[..., Any] = registered
+
     def call(*arguments: Any) -> Any:
         # The dispatcher costs more than a small kernel, so it is left out when it has no job.
-        if torch.compiler.is_compiling() or _is_observed(arguments):
+        if torch.compiler.is_compiling():
             return registered(*arguments)
+        tensors = [value for value in arguments if isinstance(value, Tensor)]
+        if _is_observed(tensors):
+            return registered(*arguments)
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+            return differentiable(*arguments)
         return without_autocast(*arguments)
 
-    vars(call).update(
-        register_fake=registered.register_fake, register_autograd=registered.register_autograd
-    )
+    def register_autograd(backward: Callable[..., Any], setup_context: Callable[..., None]) -> None:
+        def forward(ctx: Any, *arguments: Any) -> Any:
+            setup_context(ctx, arguments, output := without_autocast(*arguments))
+            return output
+
+        nonlocal differentiable
+        registered.register_autograd(backward, setup_context=setup_context)
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        function: Any = type(name, (torch.autograd.Function,), methods)
+        differentiable = function.apply
+
+    vars(call).update(register_fake=registered.register_fake, register_autograd=register_autograd)
     return call
 
 
-def _is_observed(arguments: tuple[Any, ...]) -> bool:
-    """Whether autograd, a tracer, a transform or a tensor subclass must see a call."""
-    with_grad = torch.is_grad_enabled()
-    for value in arguments:
-        if isinstance(value, Tensor) and (
-            type(value) not in _PLAIN or value.is_meta or (with_grad and value.requires_grad)
-        ):
-            return True
+def _is_observed(tensors: list[Tensor]) -> bool:
+    """Whether a tracer, a transform or a tensor subclass must see a call."""
+    if any(type(tensor) not in _PLAIN or tensor.is_meta for tensor in tensors):
+        return True
     return bool(
         torch._C._len_torch_dispatch_stack()
         or torch._C._len_torch_function_stack()
