@@ -10,7 +10,7 @@ import moe_backends
 
 
 def check_int(name: str, value: object, least: int = 1, most: int | None = None) -> None:
-    if isinstance(value, bool) or not isinstance(value, (Integral, torch.SymInt)):
+    if isinstance(value, bool) or not isinstance(value, (int, Integral, torch.SymInt)):
         raise TypeError(f"{name} is {value!r}; it must be an integer")
     if value < least or (most is not None and value > most):  # type: ignore[operator]
         wanted = f"at least {least}" if most is None else f"from {least} to {most}"
@@ -20,7 +20,7 @@ def check_int(name: str, value: object, least: int = 1, most: int | None = None)
 def check_number(
     name: str, value: object, least: float = -math.inf, most: float = math.inf
 ) -> None:
-    if isinstance(value, bool) or not isinstance(value, Real):
+    if isinstance(value, bool) or not isinstance(value, (float, int, Real)):
         raise TypeError(f"{name} is {value!r}; it must be a number")
     if not -math.inf < value < math.inf:  # type: ignore[operator]
         raise ValueError(f"{name} is {value}; it must be finite")

@@ -94,4 +94,4 @@ def widest_dtype(device: torch.device) -> torch.dtype:
 
 def dense(w: Tensor) -> Tensor:
     """A stack of matrices as kernels read it in place: contiguous, or its transpose is."""
-    return w if w.mT.is_contiguous() else w.contiguous()
+    return w if w.is_contiguous() or w.mT.is_contiguous() else w.contiguous()

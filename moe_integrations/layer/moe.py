@@ -280,10 +280,10 @@ class MoE(ShardableLayer):
             self.ledger.last = totals, None  # `routing_stats` makes the losses, if it is asked.
             return y
         losses = self.balance.losses(Sums.unpack(totals), earlier_load)
-        value = self.balance_weight * losses[0] + self.z_weight * losses[1]
-        if not (self.balance_weight or self.z_weight):
-            value = torch.zeros_like(value)
-        return self.ledger.tie(y, value, totals, losses, router_index, self.training)
+        value = self.balance_weight * losses[0] if self.balance_weight else totals.new_zeros(())
+        if self.z_weight:
+            value = value + self.z_weight * losses[1]
+        return self.ledger.tie(y, value, totals, torch.stack(losses), router_index, self.training)
 
     def extra_repr(self) -> str:
         return f"num_experts={self.num_experts}, top_k={self.top_k}"

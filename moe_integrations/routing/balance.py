@@ -106,20 +106,22 @@ class Balance:
         scalars = (tokens.sum(), drops, entropy, z, local_losses, local_scopes)
         return Sums(*scalars, counts.sum(0), load.sum(0), importance.sum(0))
 
-    def losses(self, sums: Sums, earlier_load: Tensor | None) -> Tensor:
-        """[2]: the balance loss and the z-loss. `earlier_load` is from the step's other batches."""
+    def losses(self, sums: Sums, earlier_load: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The balance loss and the z-loss. `earlier_load` is from the step's other batches."""
+        tokens = sums.tokens.detach()  # Counts have no gradient, though their vector has.
         if self.scope in ("rank", "sequence"):
             balance = sums.local_losses / sums.local_scopes.clamp(min=1)
         else:
             load = sums.load if earlier_load is None else sums.load + earlier_load
-            balance = self.formula(load, sums.importance, sums.tokens)
-        return torch.stack([balance, sums.z / sums.tokens.clamp(min=1)])
+            balance = self.formula(load, sums.importance, tokens)
+        return balance, sums.z / tokens.clamp(min=1)
 
     def formula(self, load: Tensor, importance: Tensor, tokens: Tensor) -> Tensor:
         """load and importance [..., E], summed over `tokens` [...] -> the loss [...]."""
         if self.loss == "load_importance":
             return (_squared_variation(load) + _squared_variation(importance)) / 2
-        overlap = (load.to(importance.dtype) * importance).sum(-1)
+        load = load.detach()
+        overlap = (load * importance).sum(-1)
         return load.shape[-1] * overlap / (load.sum(-1) * tokens).clamp(min=1)
 
 
