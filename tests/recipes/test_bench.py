@@ -35,10 +35,16 @@ def test_it_writes_a_table_json_and_a_plot(tmp_path, monkeypatch, capsys):
 def test_a_peer_with_other_outputs_is_not_timed(activation):
     shape, x = shape_of(f"64,32,16,4,2,{activation}"), torch.randn(1, 64, 32)
     ours = MoE(*shape[1:5], activation=activation)
-    layer.check_agreement("torch", ours, peer := peers_for(shape, CPU)["torch"](ours, shape), x)
+    peer = peers_for(shape, CPU, x.dtype)["torch"](ours, shape)
+    layer.check_agreement("torch", ours, peer, x)
     peer.w_out = torch.nn.Parameter(1.01 * ours.experts.w_out)
     with pytest.raises(ValueError, match="the outputs differ"):
         layer.check_agreement("torch", ours, peer, x)
+
+
+def test_a_peer_that_cannot_take_the_shape_is_left_out():
+    case = Case("odd", shape_of("100,30,50,4,2"), "float32", 1, 1, False)
+    assert list(layer.measure(case, CPU, "auto", 1, ["torch"]).timings) == ["ours"]
 
 
 def test_skew_sends_half_of_the_tokens_to_one_expert():

@@ -79,7 +79,8 @@ class Comparison:
         if device.type == "cpu":
             setting += f", {_processor()}, {'warm' if warm_allocator() else 'default'} allocator"
         if leader:
-            print(f"{setting}.\nA speed-up is ours over that peer.\n{results.HEADER}", flush=True)
+            legend = "A speed-up is ours over that peer. One that cannot take a shape is left out."
+            print(f"{setting}.\n{legend}\n{results.HEADER}", flush=True)
         for number, case in enumerate(cases, start=1):
             if leader and sys.stderr.isatty():
                 print(f"{number} of {len(cases)}", end="\r", file=sys.stderr, flush=True)

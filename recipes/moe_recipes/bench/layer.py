@@ -37,7 +37,7 @@ def measure(
     x, dy = (torch.randn(1, shape.tokens, shape.model_dim, **placed) for _ in range(2))
     if case.skewed:
         _send_half_to_one_expert(ours, x)
-    builders = peers_for(shape, device).items()
+    builders = peers_for(shape, device, x.dtype).items()
     others = {
         name: build(ours, shape) for name, build in builders if peers is None or name in peers
     }

@@ -25,7 +25,7 @@ class Limits(NamedTuple):
 def limits(backend: CpuBackend, dtype: torch.dtype, threads: int) -> Limits:
     """The memory's rate is the better of torch's sum and our own product with one row."""
     torch.set_num_threads(threads)
-    memory = torch.ones(2**16, 1024)  # Larger than any cache.
+    memory = torch.ones(2**16, 1024)  # 256 MiB: more than a core's share of any cache.
     done = torch.zeros(threads, dtype=torch.int64)
     steps = {
         "arithmetic": lambda: backend._call("moe_peak", threads, dtype.itemsize == 2, 10**6, done),

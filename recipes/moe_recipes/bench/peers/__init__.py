@@ -1,5 +1,6 @@
 """Other implementations of the layer, built on our layer's weights. None is a dependency."""
 
+import math
 from collections.abc import Callable
 from importlib.util import find_spec
 
@@ -12,10 +13,13 @@ from moe_recipes.bench.peers import blocks, expert_parallel
 from moe_recipes.bench.shapes import Shape
 
 
-def peers_for(shape: Shape, device: torch.device) -> dict[str, Callable[[MoE, Shape], nn.Module]]:
+def peers_for(
+    shape: Shape, device: torch.device, dtype: torch.dtype
+) -> dict[str, Callable[[MoE, Shape], nn.Module]]:
     """How to build those that are installed and can do this work."""
     cpu, gated = device.type == "cpu", shape.activation == "swiglu"
-    grouped = size_of(None) == 1 and hasattr(nn.functional, "grouped_mm")
+    aligned = math.gcd(shape.model_dim, shape.hidden_dim) * dtype.itemsize % 16 == 0
+    grouped = aligned and size_of(None) == 1 and hasattr(nn.functional, "grouped_mm")
     block = grouped and find_spec("transformers")
     peers = {
         "torch": (blocks.GroupedBlock, grouped),
@@ -27,6 +31,9 @@ def peers_for(shape: Shape, device: torch.device) -> dict[str, Callable[[MoE, Sh
             grouped and gated and cpu and not shape.training and find_spec("zentorch"),
         ),
         "deepspeed": (expert_parallel.DeepSpeedLayer, cpu and find_spec("deepspeed")),
-        "tutel": (expert_parallel.tutel_layer, cpu and find_spec("tutel")),
+        "tutel": (
+            expert_parallel.tutel_layer,
+            cpu and shape.model_dim % 2 == 0 and find_spec("tutel"),
+        ),
     }
     return {name: build for name, (build, usable) in peers.items() if usable}  # type: ignore[misc]
