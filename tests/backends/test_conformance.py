@@ -83,6 +83,8 @@ SIZES = {
     "more rows than a block": Case(1500, 19, 100, 18, 2, 3),
     "several waves": Case(300, 10, 700, 9, 7),
     "more experts than tokens": Case(5, experts=40),
+    "streamed rows": Case(6, 131, 77, 69, 2, 2, transposed=True),
+    "a streamed row wider than the workspace": Case(1, 3, 2, 180_001, 1, 1, transposed=True),
 }
 
 

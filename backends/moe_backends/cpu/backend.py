@@ -38,8 +38,7 @@ class CpuBackend(Backend):
     def linear(self, x: Tensor, w: Tensor) -> Tensor:
         if not _has_kernel(x):
             return super().linear(x, w)
-        checks.check_tensor("x", x, (None, None), x)
-        checks.check_tensor("w", w, (None, x.shape[1]), x)
+        checks.check_linear(x, w)
         y, w = x.new_empty(x.shape[0], w.shape[0], dtype=torch.float32), dense(w[None])
         self._call("moe_linear", *_setting(x), x.contiguous(), x.shape[0], _stack(w), y)
         return y
@@ -47,12 +46,9 @@ class CpuBackend(Backend):
     def linear_weight_grad(self, x: Tensor, dy: Tensor) -> Tensor:
         if not _has_kernel(x):
             return super().linear_weight_grad(x, dy)
-        checks.check_tensor("x", x, (None, None), x)
-        checks.check_tensor("dy", dy, (x.shape[0], None), x)
-        (x, dy), grad = (
-            _contiguous(x, dy),
-            x.new_empty(dy.shape[1], x.shape[1], dtype=torch.float32),
-        )
+        checks.check_linear_weight_grad(x, dy)
+        x, dy = _contiguous(x, dy)
+        grad = x.new_empty(dy.shape[1], x.shape[1], dtype=torch.float32)
         self._call("moe_linear_weight_grad", *_setting(x), x, x.shape[0], dy, _stack(grad[None]))
         return grad
 

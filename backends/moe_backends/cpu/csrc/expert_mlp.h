@@ -1,7 +1,8 @@
 // The fused expert MLP:  y[token] += weight · (w_out · activation(w_in · x[token] + b_in) + b_out).
 //
-// It works through the experts in waves whose hidden rows stay in the cache. Forward saves only
-// `pre`, the first product. Backward gathers x again and recomputes the activation.
+// It works through the experts in waves: as many as have hidden rows that fit the cache, and at
+// least one. Forward saves only `pre`, the first product. Backward gathers x again and recomputes
+// the activation.
 #pragma once
 
 #include <numeric>

@@ -15,8 +15,9 @@ void multiply_group(Groups groups, Index group, Rows<const T> input, Stack<const
   const Operand<T> left{input.from(rows.begin)}, right = weights[group].from(columns.begin);
   const Sink target = sink.of_group(group, weights.lines).from(rows.begin, columns.begin);
   // By the whole group's rows, so that the threads' shares change no bit.
-  if (groups.rows_of(group).size() <= kTileRows && !weights.transposed)
-    return stream(left.rows, right.rows, shape, target);
+  if (groups.rows_of(group).size() <= kTileRows)
+    return weights.transposed ? stream_transposed(left.rows, right.rows, shape, target, workspace)
+                              : stream(left.rows, right.rows, shape, target);
   multiply(left, right, shape, target, workspace,
            weights[groups.busy_after(group)].from(columns.begin));
 }
@@ -75,10 +76,12 @@ void grouped_weight_grad(Team& team, Groups groups, Rows<const T> input, Rows<co
                  const Range rows = groups.rows_of(group), lines = share.of(gradient.lines);
                  const auto target = gradient.stored(group).from(lines.begin, columns.begin);
                  if (rows.size() == 0) return clear(target, lines.size(), columns.size());
-                 multiply(Operand<T>{output_grad.from(rows.begin, lines.begin), true},
-                          Operand<T>{input.from(rows.begin, columns.begin), true},
-                          {lines.size(), columns.size(), rows.size()}, Destination<Out, T>{target},
-                          workspace);
+                 const Operand<T> left{output_grad.from(rows.begin, lines.begin), true};
+                 const Operand<T> right{input.from(rows.begin, columns.begin), true};
+                 const Shape shape{lines.size(), columns.size(), rows.size()};
+                 if (shape.depth <= kTileRows)
+                   return stream_outer(left.rows, right.rows, shape, target);
+                 multiply(left, right, shape, Destination<Out, T>{target}, workspace);
                });
              });
 }

@@ -41,7 +41,8 @@ void multiply_block(Operand<T> left, Operand<T> right, Shape shape, bool first, 
       for (Index column = 0; column < shape.columns; column += kPanelColumns) {
         const Index width = std::min(kPanelColumns, shape.columns - column);
         const auto target = sink.from(strip + row, column);
-        if (last) target.prefetch(height, width);
+        // A weight gradient goes to cold memory, and its tiles may be too shallow to wait in.
+        if (last) target.from(left.transposed ? 2 * kTileRows : 0, 0).prefetch(height, width);
         const float* panel = panels.starting_at(column);
         if constexpr (Sink::kFitsRegisters)
           if (first && last && height * width == kTileRows * kPanelColumns) {

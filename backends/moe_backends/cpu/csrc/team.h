@@ -73,8 +73,12 @@ void for_each_row(Index threads, Index rows, Work work) {
 
 class Team {
  public:
-  explicit Team(Index threads) : workspaces_(threads) {}
-  Index threads() const { return workspaces_.size(); }
+  explicit Team(Index threads) : threads_(threads) {
+    thread_local std::vector<Workspace> kept;  // Fresh memory would cost page faults on each call.
+    if (Index(kept.size()) < threads) kept.resize(threads);
+    workspaces_ = kept.data();
+  }
+  Index threads() const { return threads_; }
 
   // Arranges the threads as a grid over an output of [rows, columns], and calls
   // work(row part, row parts, columns, workspace) on each. Cutting the rows makes several threads
@@ -99,7 +103,8 @@ class Team {
   }
 
  private:
-  std::vector<Workspace> workspaces_;
+  Index threads_;
+  Workspace* workspaces_;
 };
 
 }  // namespace moe
