@@ -84,7 +84,6 @@ SIZES = {
     "several waves": Case(300, 10, 700, 9, 7),
     "more experts than tokens": Case(5, experts=40),
     "streamed rows": Case(6, 131, 77, 69, 2, 2, transposed=True),
-    "a streamed row wider than the workspace": Case(1, 3, 2, 180_001, 1, 1, transposed=True),
 }
 
 
@@ -132,6 +131,12 @@ def test_same_bits_every_time(backend, dtype):
 @pytest.mark.parametrize(("counts", "depth", "width"), [([0, 1200, 7], 18, 5), ([6000], 1030, 150)])
 def test_long_grouped_products(backend, counts, depth, width, dtype):
     products.check_products(backend, counts, depth, width, dtype)
+
+
+def test_a_streamed_row_wider_than_the_workspace(backend):
+    a, w = torch.randn(2, 3), torch.randn(1, 3, 180_001)
+    product = backend.grouped_mm(a, w.mT, torch.tensor([0, 2]))
+    torch.testing.assert_close(product, (a.double() @ w[0].double()).float())
 
 
 @given(st.integers(0, 9), st.integers(1, 70), st.integers(0, 99))
