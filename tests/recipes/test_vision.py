@@ -25,6 +25,16 @@ def test_the_default_run_reaches_95_percent_on_held_out_digits(tmp_path):
     assert any(window["drops"] for window in record["windows"])
 
 
+def test_mixed_precision_clips_and_follows_fp32(folder, tmp_path):
+    """It is the default of `accelerator=cuda` and `accelerator=xpu`."""
+    options = ["recipe=vision", f"data.path='{folder}'", "data.batch_size=8", "data.size=8"]
+    exact, mixed = (
+        moe_train(tmp_path / kind, *options, "trainer.max_steps=2", f"accelerator.precision={kind}")
+        for kind in ("32-true", "bf16-mixed")
+    )
+    assert exact["val_loss"] != mixed["val_loss"] == pytest.approx(exact["val_loss"], abs=0.02)
+
+
 def test_every_fifth_image_of_a_class_is_held_out_and_never_trained_on():
     labels = torch.tensor([0, 1] * 6 + [2, 2])
     train, held_out = images.Images(torch.arange(14), labels, list("abc")).split()
