@@ -27,5 +27,5 @@ optimizer:
   warmup_steps: 20
 
 trainer:
-  max_steps: 200
-  validate_every: 50
+  max_steps: 120
+  validate_every: 40

@@ -137,3 +137,10 @@ def test_bad_input_gets_one_line(record, flags, message, tmp_path):
     with pytest.raises(SystemExit, match=f"^moe: .*{message}.*$"):
         report(tmp_path, *flags)
     assert not (tmp_path / "report.html").exists()
+
+
+@pytest.mark.parametrize("summary", ["[1]", '{"config": "base.yaml"}'])
+def test_another_programs_summary_is_named(summary, tmp_path):
+    (tmp_path / "summary.json").write_text(summary)
+    with pytest.raises(SystemExit, match="summary.json': it is not a summary of moe-train"):
+        report(tmp_path)

@@ -78,8 +78,14 @@ def _is_run(folder: Path) -> bool:
 
 
 def _read_run(folder: Path, name: str) -> Run:
-    summary, record = _read(folder / _SUMMARY, dict), _read(folder / FILE, Record.from_dict)
+    summary, record = _read(folder / _SUMMARY, _summary), _read(folder / FILE, Record.from_dict)
     return Run(name, summary or {}, record or Record())
+
+
+def _summary(stored: Any) -> dict[str, Any]:
+    if not isinstance(stored, dict) or not isinstance(stored.get("config", {}), dict):
+        raise ValueError("it is not a summary of moe-train")
+    return stored
 
 
 def _read(path: Path, build: Callable[[Any], Any]) -> Any:
