@@ -24,6 +24,11 @@ def rank_in(group: ProcessGroup | None) -> int:
     return dist.get_rank(group) if dist.is_initialized() else 0
 
 
+def check_member(group: ProcessGroup | None) -> None:
+    if rank_in(group) < 0:
+        raise ValueError(f"group does not hold this rank, {dist.get_rank()}; give one that does")
+
+
 def device_of(group: ProcessGroup | None) -> torch.device:
     """A device whose tensors `group` can send; the CPU if it can."""
     accelerator = torch.accelerator.current_accelerator()

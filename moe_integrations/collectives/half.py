@@ -13,7 +13,7 @@ from torch.futures import Future
 
 from moe_integrations._checks import check_dtype, check_int, check_number
 from moe_integrations.collectives.dtensors import is_dtensor
-from moe_integrations.collectives.groups import size_of
+from moe_integrations.collectives.groups import check_member, size_of
 
 HALF_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _PIECE = 2**21  # A large tensor goes in pieces, so that one is cast while another travels.
@@ -41,6 +41,7 @@ def half_all_reduce(
     """
     wire = _checked_options(dtype, clip_value)
     check_int("fuse_below", fuse_below, 0)
+    check_member(group)
     tensors = [tensors] if isinstance(tensors, Tensor) else list(tensors)
     for index, tensor in enumerate(tensors):
         if not isinstance(tensor, Tensor) or is_dtensor(tensor):

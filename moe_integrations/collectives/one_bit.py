@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.nn import functional as F
@@ -12,7 +11,7 @@ from torch.nn import functional as F
 import moe_backends
 from moe_integrations._checks import check_backend, check_int
 from moe_integrations.collectives.all_to_all import all_to_all, start_duplex
-from moe_integrations.collectives.groups import rank_in, require_same, size_of
+from moe_integrations.collectives.groups import check_member, rank_in, require_same, size_of
 
 _VERSION = 1
 
@@ -38,12 +37,9 @@ class OneBitAllReduce:
     ) -> None:
         check_int("numel", numel, 0)
         check_backend(backend)
+        check_member(group)
         self.numel, self._group, self._backend = numel, group, backend
         self._rank, self._size = rank_in(group), size_of(group)
-        if self._rank < 0:
-            raise ValueError(
-                f"group does not hold this rank, {dist.get_rank()}; give one that does"
-            )
         self._width = -(-numel // (8 * self._size))  # The bytes of a chunk's signs.
         self.chunk = slice(*(min(8 * self._width * (self._rank + i), numel) for i in (0, 1)))
         with torch.inference_mode(False):

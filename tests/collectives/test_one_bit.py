@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.testing import assert_close
 
 import moe_backends
-from moe_integrations.collectives import OneBitAllReduce
+from moe_integrations.collectives import OneBitAllReduce, half_all_reduce
 from moe_integrations.collectives.groups import from_every_rank
 from tests.ranks import run_ranks
 from tests.traffic import traffic
@@ -68,8 +68,9 @@ def test_results_and_the_conservation_identity(size):
 def in_groups(rank):
     groups = [dist.new_group(ranks) for ranks in ([0, 2], [1, 3])]
     check_against_the_transcription(rank // 2, 2, [40 + rank % 2], groups[rank % 2])
-    with pytest.raises(ValueError, match="group does not hold this rank"):
-        OneBitAllReduce(1, groups[1 - rank % 2])
+    for collective, first in [(OneBitAllReduce, 1), (half_all_reduce, torch.ones(1))]:
+        with pytest.raises(ValueError, match="group does not hold this rank"):
+            collective(first, groups[1 - rank % 2])
 
 
 def test_any_group():
