@@ -86,16 +86,16 @@ def test_the_products_in_fp32(target):
 
 
 @pytest.mark.parametrize(
-    ("target", "dtype", "activation"),
+    ("target", "dtype", "activation", "biased"),
     [
-        ("sm_80", torch.float16, "geglu"),
-        ("sm_90", torch.bfloat16, "relu"),
-        ("gfx942", torch.float16, "clamped_swiglu"),
+        ("sm_80", torch.float16, "geglu", False),
+        ("sm_90", torch.bfloat16, "relu", True),  # With biases, ours are the default here too.
+        ("gfx942", torch.float16, "clamped_swiglu", False),
     ],
     ids=str,
 )
-def test_other_activations_and_fp16(target, dtype, activation):
-    assert_sound(target, compiled(target, PRODUCTS[1:], dtype, activation))
+def test_other_activations_biases_and_fp16(target, dtype, activation, biased):
+    assert_sound(target, compiled(target, PRODUCTS[1:], dtype, activation, biased))
 
 
 def test_options_and_sizes_of_one():

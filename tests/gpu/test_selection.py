@@ -108,6 +108,9 @@ def test_a_dtype_that_the_device_lacks_raises(plug_in, monkeypatch):
     ampere = CudaBackend(architecture="sm_80")
     monkeypatch.setattr(ampere, "unavailable_reason", lambda _: None)
     monkeypatch.setitem(registry._backends, "cuda", ampere)
+    monkeypatch.setattr("moe_backends.interface.widest_dtype", lambda _: torch.float32)
+    with pytest.raises(TypeError, match="torch.float64, which cpu lacks"):
+        MoE(4, 4, 2, backend="cuda").double()(torch.ones(2, 4).double())
     with pytest.raises(TypeError, match="no fp8 products on sm_80"):
         ops.GroupedLinear(1, 4, 4, fp8=True, backend="cuda")(torch.ones(2, 4), [2])
 
