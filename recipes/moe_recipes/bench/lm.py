@@ -73,7 +73,7 @@ def compare(text: Path, steps: int, backend: str) -> None:
             summaries[name] = json.loads(Path(config.output_dir, "summary.json").read_text())
 
     columns = ("model", "parameters", "val_loss", "tokens/s", "peak MiB", "saved MiB")
-    caption = "Memory is a rank's: its peak, and what it saves for backward with whole experts."
+    caption = "Memory is a rank's: its peak, and what its forward saves for backward."
     table = Table(*columns, caption=caption, box=None)
     for name, summary in summaries.items():
         data, model = configs[name].data, _MODELS[name][0](configs[name])
@@ -84,6 +84,6 @@ def compare(text: Path, steps: int, backend: str) -> None:
             f"{summary['val_loss']:.3f}",
             f"{summary['tokens_per_second']:,.0f}",
             f"{summary['peak_memory_bytes'] / 2**20:.0f}",
-            f"{saved / 2**20:.1f}",
+            f"{saved / 2**20:.1f}" if name != "ours, sharded" else "-",
         )
     Console(width=120).print(table)
