@@ -1,5 +1,6 @@
 """The peers for one process: a router, then grouped products or fused experts."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -72,6 +73,7 @@ def transformers_block(layer: MoE, shape: Shape) -> nn.Module:
 
 
 def compiled_transformers_block(layer: MoE, shape: Shape) -> Any:
+    warnings.filterwarnings("ignore", "Dynamo detected a call to a `functools.lru_cache`")
     torch.compiler.reset()  # Each shape gets kernels of its own, however many came before.
     return torch.compile(transformers_block(layer, shape), dynamic=False)
 
