@@ -1,5 +1,6 @@
 """The SYCL kernels on Intel's OpenCL CPU device. They need icpx, so .ci/sycl runs this file."""
 
+import multiprocessing
 import os
 import warnings
 from pathlib import Path
@@ -45,6 +46,7 @@ def all_reduce(rank):
 
 
 def test_a_whole_all_reduce_on_two_ranks(backend):
+    multiprocessing.set_forkserver_preload([__name__])  # The frameworks take longer than the test.
     kernels = {"moe_compress_signs", "moe_feed_back", "moe_expand_signs"}
     assert run_ranks(2, all_reduce) == [kernels, kernels]
     assert len(list(Path(os.environ["XDG_CACHE_HOME"], "moe-integrations").iterdir())) == 1
