@@ -1,6 +1,7 @@
 """What this processor can do at most, on torch's current threads."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -27,7 +28,7 @@ def limits(backend: CpuBackend, dtype: torch.dtype, threads: int) -> Limits:
     torch.set_num_threads(threads)
     memory = torch.ones(2**16, 1024)  # 256 MiB: more than a core's share of any cache.
     done = torch.zeros(threads, dtype=torch.int64)
-    steps = {
+    steps: dict[str, Callable[[], object]] = {
         "arithmetic": lambda: backend._call("moe_peak", threads, dtype.itemsize == 2, 10**6, done),
         "sum": memory.sum,
         "product": lambda: backend.linear(memory[:1], memory),

@@ -36,4 +36,4 @@ def peers_for(
             cpu and shape.model_dim % 2 == 0 and find_spec("tutel"),
         ),
     }
-    return {name: build for name, (build, usable) in peers.items() if usable}  # type: ignore[misc]
+    return {name: build for name, (build, usable) in peers.items() if usable}
