@@ -66,6 +66,14 @@ class Gates(NamedTuple):
     z: Tensor  # []: logsumexp(logits)²
 
 
+def empty_gates(logits: Tensor, k: int) -> Gates:
+    """Room for the gates of logits [T, E]."""
+    (tokens, experts), real, whole = logits.shape, sum_dtype(logits.dtype), torch.int64
+    shapes = (tokens, k), (tokens, k), (tokens, experts), (experts,), (experts,), (), ()
+    dtypes = real, whole, real, whole, real, real, real
+    return Gates(*(logits.new_empty(s, dtype=d) for s, d in zip(shapes, dtypes, strict=True)))
+
+
 class GateGradients(NamedTuple):
     """The gradients of the differentiable fields of `Gates`. None is zero."""
 

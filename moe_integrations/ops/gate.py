@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from moe_backends import GateGradients, GateRule, Gates, select
-from moe_backends.records import sum_dtype
+from moe_backends.records import empty_gates, sum_dtype
 from moe_integrations.ops.library import operator
 
 
@@ -53,14 +52,7 @@ def _gate_backward(
     return select(logits.device, backend).gate_backward(grads, logits, mask, ids, rule)
 
 
-@_gate.register_fake
-def _shapes(logits: Tensor, _mask: Tensor, _bias: Tensor, k: int, *_: Any) -> tuple[Tensor, ...]:
-    (tokens, experts), real, whole = logits.shape, sum_dtype(logits.dtype), torch.int64
-    shapes = (tokens, k), (tokens, k), (tokens, experts), (experts,), (experts,), (), ()
-    dtypes = real, whole, real, whole, real, real, real
-    return tuple(logits.new_empty(s, dtype=d) for s, d in zip(shapes, dtypes, strict=True))
-
-
+_gate.register_fake(lambda logits, _mask, _bias, k, *_: tuple(empty_gates(logits, k)))
 _gate_backward.register_fake(lambda logits, *_: logits.new_empty(logits.shape))
 
 

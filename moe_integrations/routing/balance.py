@@ -68,7 +68,8 @@ class Balance:
         """
         gates = routing.gates
         if gates is not None and self.loss == "switch" and self.scope in ("global", "step"):
-            zero, drops = gates.counts.new_zeros(()), gates.counts.sum() - (kept >= 0).sum()
+            zero = gates.counts.new_zeros(())
+            drops = zero if kept is routing.ids else gates.counts.sum() - (kept >= 0).sum()
             scalars = (mask.sum(), drops, gates.entropy, gates.z if with_z else zero, zero, zero)
             return Sums(*scalars, gates.counts, gates.counts, gates.importance)
 

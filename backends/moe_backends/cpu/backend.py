@@ -11,7 +11,15 @@ from moe_backends import checks
 from moe_backends.activations import ACTIVATIONS
 from moe_backends.cpu import library
 from moe_backends.interface import Backend
-from moe_backends.records import GateGradients, GateRule, Gates, MLPParameters, Plan, dense
+from moe_backends.records import (
+    GateGradients,
+    GateRule,
+    Gates,
+    MLPParameters,
+    Plan,
+    dense,
+    empty_gates,
+)
 
 _MAX_SELECTION_PASSES = 32  # The kernel makes a pass for each choice; a sort is faster past this.
 
@@ -59,14 +67,9 @@ class CpuBackend(Backend):
             return super().gate(logits, mask, bias, rule)
         checks.check_gate(logits, mask, bias, rule)
         logits, mask, bias = _contiguous(logits, mask, bias)
-        (tokens, experts), threads = logits.shape, torch.get_num_threads()
-        probs, weights = torch.empty_like(logits), logits.new_empty(tokens, rule.k)
-        ids = logits.new_empty(tokens, rule.k, dtype=torch.int64)
-        sums = logits.new_zeros(threads, 2 * experts + 2, dtype=torch.float64)
-        self._call("moe_gate", threads, _gate(logits, mask, rule), bias, probs, ids, weights, sums)
-        sums = sums.sum(0)
-        others = sums[experts:-2].float(), sums[-2].float(), sums[-1].float()
-        return Gates(weights, ids, probs, sums[:experts].long(), *others)
+        gates = empty_gates(logits, rule.k)
+        self._call("moe_gate", torch.get_num_threads(), _gate(logits, mask, rule), bias, *gates)
+        return gates
 
     def gate_backward(
         self, grads: GateGradients, logits: Tensor, mask: Tensor | None, ids: Tensor, rule: GateRule
@@ -172,15 +175,13 @@ class CpuBackend(Backend):
         mlp = _Mlp(x, weights, plan, parameters, activation)
         checks.check_expert_mlp_backward(dy, saved, x, plan, parameters)
         dx = weights.new_zeros(x.shape) if wanted[0] else None
-        dweights = weights.new_zeros(plan.order.shape) if wanted[1] else None
+        dweights = weights.new_zeros(weights.shape) if wanted[1] else None
         dparameters = [
             torch.empty_like(parameter) if want and parameter is not None else None
             for parameter, want in zip(mlp.parameters, wanted[2:], strict=True)
         ]
         arguments = (mlp.argument, *_contiguous(dy, saved), dx, dweights, *dparameters)
         self._call("moe_expert_mlp_backward", *_setting(x), *arguments)
-        if dweights is not None:
-            dweights = weights.new_zeros(weights.shape).put_(plan.order, dweights)
         return [None if dx is None else dx.to(x.dtype), dweights, *dparameters]
 
     def pack_signs(self, x: Tensor) -> Tensor:
@@ -256,9 +257,10 @@ class _Mlp:
         w_in, w_out = dense(parameters.w_in), dense(parameters.w_out)
         biases = _contiguous(parameters.bias_in, parameters.bias_out)
         self.parameters = MLPParameters(w_in, w_out, *biases)
-        self._inputs = _contiguous(plan.offsets, plan.token_of_row(), weights.take(plan.order), x)
+        self._inputs = _contiguous(plan.offsets, plan.order, weights, x)
         self.argument = library.MlpArgument(
             plan.tokens,
+            plan.top_k,
             w_in.shape[0],
             list(ACTIVATIONS).index(activation),
             *map(_address, [*self._inputs, *biases]),

@@ -21,8 +21,8 @@ class StackArgument(ctypes.Structure):
 
 class MlpArgument(ctypes.Structure):
     _fields_ = (
-        *((name, c_int64) for name in ("tokens", "experts", "activation")),
-        *((name, c_void_p) for name in ("offsets", "token_of_row", "weight_of_row")),
+        *((name, c_int64) for name in ("tokens", "k", "experts", "activation")),
+        *((name, c_void_p) for name in ("offsets", "order", "weights")),
         *((name, c_void_p) for name in ("x", "bias_in", "bias_out")),
         *((name, StackArgument) for name in ("w_in", "w_out")),
     )
@@ -42,7 +42,7 @@ _SIGNATURES: dict[str, list[Any]] = {
     "moe_top_k": [_INT, _DATA, _INT, _INT, _INT, _DATA],
     "moe_linear": [_INT, _INT, _DATA, _INT, _STACK, _DATA],
     "moe_linear_weight_grad": [_INT, _INT, _DATA, _INT, _DATA, _STACK],
-    "moe_gate": [_INT, POINTER(GateArgument), *[_DATA] * 5],
+    "moe_gate": [_INT, POINTER(GateArgument), *[_DATA] * 8],
     "moe_gate_backward": [_INT, POINTER(GateArgument), *[_DATA] * 5],
     "moe_sort": [_DATA, _INT, _INT, _DATA, _DATA],
     "moe_combine": [_INT, _INT, _DATA, _DATA, _DATA, _INT, _INT, _INT, _DATA],

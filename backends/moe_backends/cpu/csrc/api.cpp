@@ -22,9 +22,9 @@ struct StackArgument {
 };
 
 struct MlpArgument {
-  Index tokens, experts, activation;
-  const Index *offsets, *token_of_row;
-  const float* weight_of_row;
+  Index tokens, k, experts, activation;
+  const Index *offsets, *order;
+  const float* weights;
   const void *x, *bias_in, *bias_out;
   StackArgument w_in, w_out;
 
@@ -32,8 +32,7 @@ struct MlpArgument {
   ExpertMlp<T> as() const {
     return {tokens,
             {offsets, 0, experts},
-            token_of_row,
-            weight_of_row,
+            {order, offsets[experts], k, weights},
             {static_cast<const T*>(x), w_in.depth},
             w_in.as<const T>(),
             w_out.as<const T>(),
@@ -90,9 +89,12 @@ MOE_EXPORT int moe_top_k(Index threads, const float* scores, Index tokens, Index
   return guarded([&] { top_k(threads, {scores, experts}, tokens, experts, k, ids); });
 }
 
-MOE_EXPORT int moe_gate(Index threads, const Gate* gate, const float* bias, float* probs,
-                        Index* ids, float* weights, double* sums) {
-  return guarded([&] { gate_forward(*gate, threads, bias, probs, ids, weights, sums); });
+MOE_EXPORT int moe_gate(Index threads, const Gate* gate, const float* bias, float* weights,
+                        Index* ids, float* probs, Index* counts, float* importance, float* entropy,
+                        float* z) {
+  return guarded([&] {
+    gate_forward(*gate, threads, bias, {weights, ids, probs, counts, importance, entropy, z});
+  });
 }
 
 MOE_EXPORT int moe_gate_backward(Index threads, const Gate* gate, const Index* ids,

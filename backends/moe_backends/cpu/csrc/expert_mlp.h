@@ -14,12 +14,24 @@ namespace moe {
 
 constexpr Index kWaveBytesPerThread = 384 * 1024;
 
+// Sorted row r is assignment order[r] of [tokens, k].
+struct Assignments {
+  const Index* order;
+  std::vector<Index> token_of_row;
+  std::vector<float> weight_of_row;
+
+  Assignments(const Index* order, Index rows, Index k, const float* weights)
+      : order(order), token_of_row(rows), weight_of_row(rows) {
+    for (Index row = 0; row < rows; ++row)
+      token_of_row[row] = order[row] / k, weight_of_row[row] = weights[order[row]];
+  }
+};
+
 template <class T>
 struct ExpertMlp {
   Index tokens;
   Groups experts;
-  const Index* token_of_row;
-  const float* weight_of_row;
+  Assignments assignments;
   Rows<const T> x;
   Stack<const T> w_in, w_out;
   const T *bias_in, *bias_out;
@@ -30,14 +42,17 @@ struct ExpertMlp {
   // The rows that a wave's tokens have in a [tokens, width] matrix.
   template <class U>
   Rows<U> by_token(Rows<U> matrix, Groups wave) const {
-    return {matrix.data, matrix.stride, token_of_row + wave.first_row()};
+    return {matrix.data, matrix.stride, assignments.token_of_row.data() + wave.first_row()};
+  }
+  const float* weights_of(Groups wave) const {
+    return assignments.weight_of_row.data() + wave.first_row();
   }
 };
 
-// Null for a gradient that is not wanted. `x` starts as zeros.
+// Null for a gradient that is not wanted. `x` and `weights` start as zeros.
 template <class T>
 struct ExpertMlpGrads {
-  float *x, *weight_of_row;
+  float *x, *weights;
   T *w_in, *w_out, *bias_in, *bias_out;
 };
 
@@ -71,7 +86,7 @@ void expert_mlp_forward(const ExpertMlp<T>& mlp, Index threads, float* y, T* sav
   const Rows<T> hidden = hidden_scratch.rows();
 
   for (const Groups wave : waves.all) {
-    const float* weights = mlp.weight_of_row + wave.first_row();
+    const float* weights = mlp.weights_of(wave);
     const Rows<T> pre =
         saved ? Rows<T>{saved, mlp.w_in.lines}.from(wave.first_row()) : unsaved.rows();
 
@@ -164,19 +179,19 @@ void expert_mlp_backward(const ExpertMlp<T>& mlp, Index threads, Rows<const T> y
   const Rows<T> hidden = hidden_scratch.rows(), pre_grad = pre_grad_scratch.rows();
 
   for (const Groups wave : waves.all) {
-    const float* weights = mlp.weight_of_row + wave.first_row();
+    const float* weights = mlp.weights_of(wave);
     const Rows<const T> pre = Rows<const T>{saved, pre_dim}.from(wave.first_row());
     const Rows<const T> output_grad = mlp.by_token(y_grad, wave);
 
     grouped_product<T>(
         team, wave, output_grad, mlp.w_out.transpose(),
         ThroughActivation<T>{mlp.activation, hidden_dim, weights, pre, hidden, pre_grad, shares});
-    if (grads.weight_of_row)
+    if (grads.weights)
       for_each_row(threads, wave.rows(), [&](Index row) {
         float sum = std::accumulate(shares[row], shares[row] + panels, 0.f);
         if (mlp.bias_out)
           sum += dot(output_grad[row], mlp.bias_out + wave.group_of(row) * output_dim, output_dim);
-        grads.weight_of_row[wave.first_row() + row] = sum;
+        grads.weights[mlp.assignments.order[wave.first_row() + row]] = sum;
       });
 
     if (grads.w_out)

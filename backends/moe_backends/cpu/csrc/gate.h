@@ -21,6 +21,15 @@ struct Gate {
   bool is_real(Index token) const { return !mask || mask[token]; }
 };
 
+// As in records.py: each token's choice, then sums over the real tokens.
+struct Gates {
+  float* weights;
+  Index* ids;
+  float* probs;
+  Index* counts;
+  float *importance, *entropy, *z;
+};
+
 struct Softmax {
   float log_sum_exp, entropy;
 };
@@ -52,28 +61,27 @@ inline float total_of(const Gate& gate, const float* probs, const Index* ids) {
   return total < kSmallestSum ? kSmallestSum : total;
 }
 
-// `sums` starts as zeros, and has a row for each thread: counts, importance, entropy and z.
-inline void gate_forward(const Gate& gate, Index threads, const float* bias, float* all_probs,
-                         Index* all_ids, float* weights, double* sums) {
-  const Index experts = gate.experts, k = gate.k;
+inline void gate_forward(const Gate& gate, Index threads, const float* bias, Gates out) {
+  const Index experts = gate.experts, k = gate.k, width = 2 * experts + 2;
+  std::vector<double> sums(threads * width);  // For each thread: counts, importance, entropy and z.
   const ScratchRows<int32_t> key_scratch(threads, experts);
   const ScratchRows<float> sum_scratch(threads, experts);
   in_parallel(threads, [&, experts](Index thread) {
     int32_t* keys = key_scratch.rows()[thread];
     float* recent = sum_scratch.rows()[thread];
-    double *counts = sums + thread * (2 * experts + 2), *importance = counts + experts;
+    double *counts = &sums[thread * width], *importance = counts + experts;
     double entropy = 0, z = 0;
     std::fill_n(recent, experts, 0.f);
     const Range mine = piece(gate.tokens, thread, threads, kRun);
     for (Index token = mine.begin; token < mine.end; ++token) {
-      float* probs = all_probs + token * experts;
-      Index* ids = all_ids + token * k;
+      float* probs = out.probs + token * experts;
+      Index* ids = out.ids + token * k;
       const Softmax row = softmax(gate.logits + token * experts, experts, probs);
       for (Index e = 0; e < experts; ++e) keys[e] = ordered_key(probs[e] + (bias ? bias[e] : 0));
       choose(keys, experts, k, ids);
       const float factor = gate.scale / total_of(gate, probs, ids);
       for (Index choice = 0; choice < k; ++choice)
-        weights[token * k + choice] = probs[ids[choice]] * factor;
+        out.weights[token * k + choice] = probs[ids[choice]] * factor;
 
       if (gate.is_real(token)) {
         for (Index choice = 0; choice < k; ++choice) ++counts[ids[choice]];
@@ -85,6 +93,12 @@ inline void gate_forward(const Gate& gate, Index threads, const float* bias, flo
     }
     importance[experts] = entropy, importance[experts + 1] = z;
   });
+
+  for (Index thread = 1; thread < threads; ++thread)
+    for (Index i = 0; i < width; ++i) sums[i] += sums[thread * width + i];
+  std::copy_n(&sums[0], experts, out.counts);
+  std::copy_n(&sums[experts], experts, out.importance);
+  *out.entropy = sums[width - 2], *out.z = sums[width - 1];
 }
 
 // The gradient of the logits, from those of the weights [tokens, k], the importance and z.
