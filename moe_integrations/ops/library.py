@@ -53,7 +53,7 @@ def operator(body: Callable[..., Any]) -> Any:
 
 
 def _is_observed(tensors: list[Tensor]) -> bool:
-    """Whether a tracer, a transform or a tensor subclass must see a call."""
+    """Whether a tracer, a transform, the profiler or a tensor subclass must see a call."""
     if any(type(tensor) not in _PLAIN or tensor.is_meta for tensor in tensors):
         return True
     return bool(
@@ -62,6 +62,7 @@ def _is_observed(tensors: list[Tensor]) -> bool:
         or torch._C._are_functorch_transforms_active()
         or torch._C._get_tracing_state()
         or torch.autograd.forward_ad._current_level >= 0
+        or torch.autograd._profiler_enabled()
     )
 
 
