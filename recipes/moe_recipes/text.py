@@ -5,6 +5,7 @@ from pathlib import Path
 import charset_normalizer
 
 MAX_FILE_BYTES = 256 * 2**20
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 
 
 def check_file(path: str | Path) -> None:
@@ -19,7 +20,11 @@ def check_file(path: str | Path) -> None:
 def read_text(path: str | Path) -> str:
     """The file's text, with LF line ends."""
     check_file(path)
-    text = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
-    if text is None:
-        raise ValueError(f"{str(path)!r} is not text in UTF-8, UTF-16 or Windows-1252")
-    return str(text).replace("\r\n", "\n").replace("\r", "\n")
+    # At the default threshold, code and tables in Windows-1252 count as too messy to be text.
+    found = charset_normalizer.from_path(path, cp_isolation=_ENCODINGS, threshold=1.0).best()
+    # Arrays of small numbers are valid UTF-8, and their zeros give them away.
+    if found is None or (text := str(found)).count("\0") > len(text) / 100:
+        raise ValueError(
+            f"{str(path)!r} is not text in UTF-8, Windows-1252, or UTF-16 with a byte-order mark"
+        )
+    return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -38,6 +38,11 @@ def test_text_as_people_save_it(encoding, newline, tokens_of):
     assert tokens_of(saved).tobytes().decode() == "\n".join([TEXT, *DOCUMENTS])
 
 
+def test_a_table_in_windows_1252_is_text(tokens_of):
+    table = "".join(f"| {n} °C | ±0.{n} | € | «» |\n" for n in range(99))
+    assert tokens_of({"a.md": table.encode("cp1252")}).tobytes().decode() == table
+
+
 def test_a_folder_is_read_in_order_without_hidden_or_empty_files(tokens_of):
     files = {"b/c.md": "3", "B.txt": "2", "a": "1", "a0": "", ".DS_Store": b"\0", ".git/x": "no"}
     assert tokens_of(files).tobytes() == b"1\n2\n3"
@@ -53,6 +58,8 @@ def test_json_lines_by_another_field_and_with_unicodes_own_line_separator(tokens
     ("content", "message"),
     [
         (bytes(range(256)) * 9, "is not text"),
+        (np.arange(100, dtype="<u2").tobytes(), "is not text"),
+        ('{"text": "a"}'.encode("utf-16-le"), "is not text.* with a byte-order mark"),
         (LINES + '\n{"text": "cut', "line 5, is not a line of JSON Lines: Unterminated"),
         (LINES + '{"body": "x"}', r"line 4, has no string under data.field, 'text'.*\['body'\]"),
         (LINES + '["text"]', "line 4, has no string"),
