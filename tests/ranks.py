@@ -50,6 +50,7 @@ def _main(rank, size, folder, port, function, arguments):
     try:
         store = f"file://{folder}/store"
         dist.init_process_group("gloo", store, TIMEOUT, world_size=size, rank=rank)
+        dist.barrier()  # A rank that left the group at once would cut off those still connecting.
         outcome = {"result": function(rank, *arguments)}
     except BaseException:
         outcome = {"error": traceback.format_exc()}

@@ -34,7 +34,9 @@ def python_names():
             has_arguments = inspect.isfunction(own) or hasattr(own, "_fields")
             yield f"{module}.{name}{arguments(own) if has_arguments else ''}"
             for method, function in vars(value).items() if is_class else ():
-                if inspect.isfunction(function) and function.__doc__ and method[0] != "_":
+                # torch wraps an optimizer's inherited `step` into its class, on the first instance.
+                is_own = inspect.isfunction(function) and function.__qualname__.startswith(name)
+                if is_own and function.__doc__ and method[0] != "_":
                     yield f"{module}.{name}.{method}{arguments(function)}"
 
 

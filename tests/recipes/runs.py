@@ -1,5 +1,6 @@
 """Runs `moe-train` in a process of its own, forked from the server that has done the imports."""
 
+import gc
 import json
 import os
 import signal
@@ -10,9 +11,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+import torch
 from lightning.pytorch.loggers.logger import DummyLogger
 
 from moe_recipes import train
+from moe_recipes.lm import module as lm
 from tests.ranks import _context
 
 SAMPLES = Path(__file__).parents[1] / "samples"
@@ -27,19 +30,24 @@ class Outcome(NamedTuple):
     errors: str
 
 
-def _main(scratch, cwd, arguments):
+def _main(scratch, cwd, arguments, samples):
+    gc.freeze()  # Or the collector would copy every page of the server.
+    if not samples:  # The sample takes longer than a tiny run.
+        lm._SAMPLED_UP_TO = 0
     os.setpgrp()  # As a shell does, so that a signal to the group reaches this command alone.
     os.chdir(cwd)
     os.environ.update(XDG_CACHE_HOME=scratch, OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
+    torch.set_num_threads(1)  # The server imported torch before that was set.
     for descriptor in (1, 2):
         os.dup2(os.open(f"{scratch}/{descriptor}", os.O_WRONLY | os.O_CREAT), descriptor)
     sys.argv = ["moe-train", *arguments]
     train.main()
 
 
-def command(*arguments, cwd="."):
+def command(*arguments, cwd=".", samples=False):
+    words = list(map(str, arguments))
     with tempfile.TemporaryDirectory() as scratch:
-        process = _context.Process(target=_main, args=(scratch, cwd, list(map(str, arguments))))
+        process = _context.Process(target=_main, args=(scratch, cwd, words, samples))
         process.start()
         process.join(200)
         process.kill()

@@ -126,11 +126,11 @@ def test_a_checkpoint_carries_its_tokenizer(text, tokenizer_folder, tmp_path, ca
     shutil.copytree(tokenizer_folder, own := tmp_path / "tokenizer")
     options = [f"data.path={text}", f"data.tokenizer={own}", "trainer.sharded_checkpoint=true"]
     options += ["data.context=8", "optimizer.lr=0.05", "trainer.max_steps=60", "trainer.devices=1"]
-    code, output, errors = command(*RUN, *options, f"output_dir={tmp_path / 'run'}")
+    code, output, errors = command(*RUN, *options, f"output_dir={tmp_path / 'run'}", samples=True)
     assert code == 0, errors
     shutil.rmtree(own)
     cli.main(["generate", str(tmp_path / "run")])
-    assert output.endswith(capsys.readouterr().out)
+    assert output.endswith(f"A sample:\n\n{capsys.readouterr().out}")
     greedy = ["--prompt", "Er aß Äpfel für", "--length", "4", "--temperature", "0"]
     cli.main(["generate", str(last_checkpoint(tmp_path / "run")), *greedy])
     assert len(sample := capsys.readouterr().out.strip()) >= len(greedy[1]) + 3
