@@ -1,5 +1,6 @@
 """Finds the packages and builds the CPU kernels. The rest is in pyproject.toml."""
 
+import os
 import platform
 from pathlib import Path
 
@@ -7,6 +8,8 @@ from setuptools import Extension, find_packages, setup
 
 SOURCES = Path("backends/moe_backends/cpu/csrc")
 FLAGS = ["-std=c++17", "-O3", "-g0", "-fopenmp", "-ffp-contract=fast", "-fvisibility=hidden"]
+if os.environ.get("MOE_ASAN"):  # For `make test-asan`. With the checks, -O3 is slow to compile.
+    FLAGS += ["-O1", "-fsanitize=address"]
 AVX2 = ["-mavx2", "-mfma"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 VARIANTS: dict[str, list[str]] = {"portable": []}

@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # It is read when torch is imported.
 if sys.platform == "linux":
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")  # Or it compiles a probe of each vector set.
 
 import torch
 

@@ -3,6 +3,7 @@
 import os
 
 import pytest
+import torch
 
 from moe_recipes.train import compose_recipe
 from tests.ranks import _context
@@ -15,6 +16,7 @@ NAMES = ("ours, sharded", "ours, replicated", "transformers", "dense")
 
 def compare_tiny_models(text, folder):
     os.environ.update(XDG_CACHE_HOME=str(folder), OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
+    torch.set_num_threads(1)
     os.dup2(os.open(folder / "output", os.O_WRONLY | os.O_CREAT), 1)
     sizes = [*TINY, "model.num_experts=4", "optimizer.warmup_steps=0", "optimizer.lr=0.05"]
     lm.compose_recipe = lambda overrides: compose_recipe([*sizes, *overrides])
