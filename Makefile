@@ -3,6 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 KERNELS := $(wildcard backends/moe_backends/cpu/csrc/*)
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+USABLE_VARIANTS = $(shell $(BIN)/python -c 'from moe_backends.cpu import library; \
+	print(*(v for v in library.VARIANTS if not library.why_unusable(v)))')
 
 .PHONY: train test lint docs test-asan
 
@@ -26,7 +28,7 @@ docs: $(VENV)/installed-for-tests
 # The conformance suite on a copy of the kernels that is built with GCC's AddressSanitizer.
 test-asan: $(VENV)/installed-for-tests
 	rm -rf build/asan
-	CC=gcc CXX=g++ MOE_ASAN=1 LDFLAGS=-fsanitize=address \
+	CC=gcc CXX=g++ MOE_ASAN="$(USABLE_VARIANTS)" LDFLAGS=-fsanitize=address \
 		$(BIN)/python setup.py --quiet build --build-lib build/asan/lib --build-temp build/asan/temp
 	nm -D build/asan/lib/moe_backends/cpu/_kernels_portable* | grep -q __asan_report
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \

@@ -8,13 +8,14 @@ from setuptools import Extension, find_packages, setup
 
 SOURCES = Path("backends/moe_backends/cpu/csrc")
 FLAGS = ["-std=c++17", "-O3", "-g0", "-fopenmp", "-ffp-contract=fast", "-fvisibility=hidden"]
-if os.environ.get("MOE_ASAN"):  # For `make test-asan`. With the checks, -O3 is slow to compile.
-    FLAGS += ["-O1", "-fsanitize=address"]
 AVX2 = ["-mavx2", "-mfma"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 VARIANTS: dict[str, list[str]] = {"portable": []}
 if platform.machine() == "x86_64":
     VARIANTS |= {"avx2": AVX2, "avx512": AVX512, "avx512_bf16": [*AVX512, "-mavx512bf16"]}
+if sanitized := os.environ.get("MOE_ASAN"):  # `make test-asan` names the variants that it can run.
+    VARIANTS = {variant: VARIANTS[variant] for variant in sanitized.split()}
+    FLAGS += ["-O1", "-fsanitize=address"]  # With the checks, -O3 is slow to compile.
 
 setup(
     package_dir={

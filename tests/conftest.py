@@ -11,6 +11,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # It is read when torch is 
 if sys.platform == "linux":
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")  # Or it compiles a probe of each vector set.
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # Or it starts a pool of workers.
 
 import torch
 
