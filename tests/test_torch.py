@@ -73,11 +73,7 @@ passes = []
 
 @torch.library.custom_op("test_torch::note_pass", mutates_args=())
 def note_pass(x: torch.Tensor) -> torch.Tensor:
-    states = {
-        "backward": _torch.in_backward(),
-        "function": _torch.in_autograd_function(),
-        "compiled": _torch.in_compiled_function(),
-    }
+    states = {"backward": _torch.in_backward(), "first": _torch.in_reentrant_first_pass()}
     passes.append({name for name, holds in states.items() if holds})
     return x.clone()
 
@@ -100,7 +96,7 @@ def test_a_plain_call_is_in_no_pass(mode):
 def test_the_passes_of_a_checkpoint_are_told_apart(reentrant):
     passes.clear()
     checkpoint(noted, torch.ones(1, requires_grad=True), use_reentrant=reentrant).backward()
-    assert passes == [{"function"} if reentrant else set(), {"backward"}]
+    assert passes == [{"first"} if reentrant else set(), {"backward"}]
 
 
 def test_a_compiled_graph_is_told_from_a_reentrant_checkpoint():
@@ -108,9 +104,9 @@ def test_a_compiled_graph_is_told_from_a_reentrant_checkpoint():
     compiled = torch.compile(noted, backend="aot_eager", fullgraph=True)
     x = torch.ones(1, requires_grad=True)
     compiled(x)
-    assert passes.pop() == {"function", "compiled"}
+    assert passes.pop() == set()
     checkpoint(compiled, x, use_reentrant=True)
-    assert passes.pop() == {"function"}
+    assert passes.pop() == {"first"}
 
 
 def test_a_callback_runs_when_backward_has_ended():

@@ -27,14 +27,18 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def in_autograd_function() -> bool:
-    """Inside the forward of an autograd function. Only that turns forward gradients off."""
-    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+def in_reentrant_first_pass() -> bool:
+    """Inside an autograd function's forward, as a reentrant checkpoint's first pass is."""
+    # Only an autograd function turns forward gradients off, apart from inference mode.
+    if torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():
+        return False
+    # A compiled graph runs inside one too, but is never run again. Only it replays views.
+    return not torch._C._is_view_replay_enabled()
 
 
-def in_compiled_function() -> bool:
-    """Inside the autograd function that runs a compiled graph. Only that replays views."""
-    return torch._C._is_view_replay_enabled()
+def in_inference() -> bool:
+    """No backward pass can follow from this forward pass."""
+    return not (torch.is_grad_enabled() or in_reentrant_first_pass() or in_backward())
 
 
 def in_forward_mode() -> bool:

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from moe_backends._torch import in_backward
+from moe_backends._torch import in_backward, in_reentrant_first_pass
 from moe_backends.checks import check_range
 from moe_backends.records import sum_dtype
 from moe_integrations.collectives.all_to_all import in_graph
@@ -28,7 +28,6 @@ from moe_integrations.exchange.same_tokens import TokenSplit
 from moe_integrations.exchange.server import Server
 from moe_integrations.exchange.turns import turns_of
 from moe_integrations.ops.library import autocast_dtype
-from moe_integrations.ops.passes import in_reentrant_first_pass
 
 _serials = itertools.count(1)
 

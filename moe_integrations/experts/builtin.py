@@ -8,8 +8,8 @@ from moe_integrations.collectives.dtensors import distributed_like, is_dtensor, 
 from moe_integrations.collectives.slices import Slices
 from moe_integrations.experts.cuts import Cut, Part
 from moe_integrations.experts.mlp import MLP, Activation, for_slices
+from moe_integrations.ops.gate import precise_linear
 from moe_integrations.ops.library import autocast
-from moe_integrations.ops.precise_linear import precise_linear
 from moe_integrations.ops.tokens import sort
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from moe_backends._torch import child
+from moe_backends._torch import child, in_reentrant_first_pass
 from moe_backends.records import as_dtype
 from moe_integrations.collectives.slices import Slices
 from moe_integrations.exchange.local import Transport
@@ -18,7 +18,6 @@ from moe_integrations.huggingface.experts import compute, parameters_of, slicing
 from moe_integrations.layer.base import ShardableLayer
 from moe_integrations.layer.shard_state import keep_own_part, mark_shard
 from moe_integrations.ops.library import autocast
-from moe_integrations.ops.passes import in_reentrant_first_pass
 from moe_integrations.ops.tokens import sort
 
 IMPLEMENTATION = "moe_integrations"

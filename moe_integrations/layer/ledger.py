@@ -15,8 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_backends._torch import in_backward
-from moe_integrations.ops.passes import in_reentrant_first_pass
+from moe_backends._torch import in_backward, in_reentrant_first_pass
 from moe_integrations.routing.balance import Sums
 
 _ledgers: "weakref.WeakValueDictionary[int, Ledger]" = weakref.WeakValueDictionary()

@@ -12,9 +12,8 @@ from moe_backends import GateRule
 from moe_backends._torch import Float32Buffers
 from moe_backends.gating import normalized
 from moe_integrations._checks import check_backend, check_choice, check_int, check_number
-from moe_integrations.ops.gate import gate
+from moe_integrations.ops.gate import gate, precise_linear
 from moe_integrations.ops.library import spelt_out
-from moe_integrations.ops.precise_linear import precise_linear
 from moe_integrations.ops.tokens import as_rows, checked_ids
 from moe_integrations.routing.choice import TopK
 from moe_integrations.routing.record import Routing
