@@ -15,6 +15,10 @@ os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # Or it starts a po
 
 import torch
 
+from tests import ranks
+
+pytest.register_assert_rewrite("tests.parallel.layouts")
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -34,6 +38,13 @@ def pytest_collection_finish():
 def _seeded_on_one_thread():
     torch.manual_seed(0)
     torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="module")
+def reused_ranks():
+    """For a file whose cases change no global state of their ranks."""
+    with ranks.reused():
+        yield
 
 
 @pytest.hookimpl(wrapper=True)

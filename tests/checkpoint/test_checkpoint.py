@@ -18,7 +18,7 @@ from moe_integrations.checkpoint import load_checkpoint, save_checkpoint
 from moe_integrations.routing import Router
 from moe_recipes import cli
 from tests.models import DIM, KINDS, Net, assert_same, layer_with, loss_of, tokens
-from tests.parallel.test_any_layout import Stage
+from tests.parallel.layouts import Stage
 from tests.ranks import here, run_ranks
 
 SAMPLES = Path(__file__).parents[1] / "samples"

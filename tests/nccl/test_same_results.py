@@ -14,7 +14,7 @@ from tests.models import assert_same, layer_with, loss_of, tokens
 from tests.optim import cases
 from tests.optim import test_resume as optimizers
 from tests.optim import test_zero_redundancy as zero
-from tests.parallel import test_any_layout as layouts
+from tests.parallel import layouts
 from tests.parallel import test_faults as faults
 from tests.ranks import here, run_ranks
 
@@ -25,7 +25,7 @@ from tests.ranks import here, run_ranks
     ids=str,
 )
 def test_layouts(options):
-    layouts.test_equals_one_process(2, {"expert_parallel": 1} | options)
+    layouts.check_layout(2, {"expert_parallel": 1} | options)
 
 
 def in_two_levels(rank):
@@ -43,7 +43,7 @@ def test_two_levels_chunks_and_tensor_parallel_ranks():
 
 
 def test_a_pipeline():
-    layouts.test_pipeline_equals_one_process(2, {})
+    layouts.check_pipeline(2, {})
 
 
 def test_an_exception_while_serving():

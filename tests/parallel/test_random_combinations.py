@@ -22,7 +22,7 @@ from moe_integrations import (
 from moe_integrations.checkpoint import load_checkpoint, save_checkpoint
 from moe_integrations.routing import CosineRouter, GroupLimited, Router
 from tests.models import DIM, KINDS, LR, Stacked, assert_same, listed, loss_of, tokens
-from tests.parallel.test_any_layout import without_sync
+from tests.parallel.layouts import without_sync
 from tests.ranks import run_ranks
 
 HIDDEN, LENGTH, MICRO_BATCHES = 12, 3, 2
