@@ -119,3 +119,10 @@ def layer_with(kind, experts=4, seed=0, **options):
 
 
 KINDS = ["built-in", "stacked", "listed"]
+
+
+def generated(step, length, seed):
+    x = tokens(1, seed)
+    for _ in range(length):
+        x = torch.cat([x, step(x)[-1:].tanh()])
+    return x

@@ -12,8 +12,8 @@ import torch
 import moe_backends
 from moe_backends import conformance
 from moe_backends.xpu import sycl
-from tests.backends.test_bad_arguments import test_packing  # noqa: F401
-from tests.collectives.test_one_bit import check_against_the_transcription
+from tests.backends.packing import check_refusals
+from tests.collectives.transcription import check_against_the_transcription
 from tests.ranks import run_ranks
 
 CPU = torch.device("cpu")
@@ -35,6 +35,10 @@ def backend():
 )
 def test_conformance(backend, check):
     check(backend, CPU)
+
+
+def test_bad_arguments(backend):
+    check_refusals(backend)
 
 
 def all_reduce(rank):

@@ -18,9 +18,9 @@ from moe_integrations.checkpoint import draft, load_checkpoint, save, save_check
 from moe_integrations.checkpoint.archives import check_archive
 from moe_integrations.checkpoint.location import Location
 from tests.checkpoint.stores import full_disk, serve_bucket
-from tests.checkpoint.test_checkpoint import SAMPLES
 from tests.models import Net, assert_same
 from tests.ranks import _context, run_ranks
+from tests.samples import SAMPLES
 
 FLIPS = 40
 

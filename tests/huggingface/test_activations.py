@@ -18,7 +18,7 @@ import moe_backends
 from moe_integrations.huggingface import activations
 from moe_integrations.huggingface.experts import _fused_activation
 from tests.huggingface.models import OURS
-from tests.huggingface.test_one_process import Operators
+from tests.operators import Operators
 from tests.oracle import assert_near
 
 SLOW = {"ergo", "inkling2", "inkling2_loop", "muse_spark"}  # Norms on the output, and soft caps.

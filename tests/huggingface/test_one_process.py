@@ -2,21 +2,11 @@ import copy
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
 from moe_integrations.huggingface import from_pretrained
 from tests.huggingface.models import OURS, SPARSE, assert_same, batch, gradients, tiny
-
-
-class Operators(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.names = set()
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        self.names.add(operator.name())
-        return operator(*args, **kwargs or {})
+from tests.operators import Operators
 
 
 def assert_as_stock(kind, **options):

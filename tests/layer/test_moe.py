@@ -9,13 +9,13 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from moe_integrations import MoE, add_aux_loss, routing_stats
 from moe_integrations.routing import Router
 from moe_recipes.bench.measure import saved_bytes
 from tests import oracle
 from tests.models import DIM, assert_same, layer_with, loss_of, tokens
+from tests.operators import Operators
 from tests.oracle import assert_near
 
 
@@ -132,21 +132,6 @@ def test_a_bad_token_gives_nan_for_itself_only(bad, activation, backend):
     y = layer(x)
     assert y[2].isnan().all()
     assert_near(y[[0, 1, 3, 4, 5]], clean[[0, 1, 3, 4, 5]], 1e-6)
-
-
-class Operators(TorchDispatchMode):
-    """Records (name, arguments, result) of every operator."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        self.calls.append((operator.name(), args, result := operator(*args, **(kwargs or {}))))
-        return result
-
-    def arguments_of(self, name):
-        return [args for called, args, _ in self.calls if called == f"moe_integrations::{name}"]
 
 
 @pytest.mark.parametrize("frozen", ["experts", "router"])

@@ -110,3 +110,29 @@ def fit(rank, sizes, strategy=None, kind=Module, net=None, stream=False, resume=
     data = loader(sizes, None if rank is None else rank // copies, stream)
     trainer.fit(module, data, data, ckpt_path=resume)
     return outcome(trainer, module)
+
+
+class Manual(Module):
+    automatic_optimization = False
+
+    def training_step(self, batch):
+        loss = self.loss(batch)
+        self.manual_backward(self.loss_to_train(loss))
+        self.clip_gradients(self.optimizers(), 0.5)
+        self.optimizers().step()
+        self.optimizers().zero_grad()
+
+    def loss_to_train(self, loss):
+        return loss
+
+
+class Float32(Module):
+    def loss(self, batch):
+        return self(batch.to(self.dtype)).float().square().mean()
+
+
+def predicted_unevenly(rank):
+    return [
+        len(y)
+        for y in trainer_for(3).predict(Module(), loader(UNEVEN[:3], rank, stream=True)) or []
+    ]

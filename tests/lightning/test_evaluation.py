@@ -9,9 +9,15 @@ from torchmetrics.classification import BinaryAUROC
 from torchmetrics.retrieval import RetrievalMAP
 
 from moe_integrations import serve_experts
-from tests.lightning.modules import UNEVEN, Module, adding_its_own_aux_loss, loader, trainer_for
-from tests.models import Net, assert_same, tokens
-from tests.parallel.test_uneven import generated
+from tests.lightning.modules import (
+    UNEVEN,
+    Module,
+    adding_its_own_aux_loss,
+    loader,
+    predicted_unevenly,
+    trainer_for,
+)
+from tests.models import Net, assert_same, generated, tokens
 from tests.ranks import run_ranks
 
 REDUCTIONS = ("mean", "sum", "max", "min")
@@ -143,13 +149,6 @@ def test_each_of_17_samples_is_generated_once(ranks, strategy):
     for by_rank in zip(*results, strict=True):
         pairs = sorted((pair for pairs in by_rank for pair in pairs), key=lambda pair: pair[0])
         assert_same(pairs, [(n, generated(net, n % 5, n)) for n in range(17)])
-
-
-def predicted_unevenly(rank):
-    return [
-        len(y)
-        for y in trainer_for(3).predict(Module(), loader(UNEVEN[:3], rank, stream=True)) or []
-    ]
 
 
 def test_prediction_with_a_rank_that_has_nothing():

@@ -17,8 +17,7 @@ from torchmetrics import SumMetric
 
 from moe_integrations.lightning.loaders import remove_padding
 from moe_integrations.lightning.metrics import metrics_of_any_ranks
-from tests.lightning.modules import UNEVEN, Module, loader, trainer_for
-from tests.lightning.test_training import Float32
+from tests.lightning.modules import UNEVEN, Float32, Module, loader, trainer_for
 
 
 def test_the_order_of_a_batch_and_the_places_that_we_patch():

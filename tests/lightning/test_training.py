@@ -12,7 +12,16 @@ from torch.utils.data import DataLoader
 from moe_integrations import add_aux_loss
 from moe_integrations.collectives.groups import from_every_rank
 from moe_integrations.routing import Router
-from tests.lightning.modules import UNEVEN, Module, fit, loader, outcome, trainer_for
+from tests.lightning.modules import (
+    UNEVEN,
+    Float32,
+    Manual,
+    Module,
+    fit,
+    loader,
+    outcome,
+    trainer_for,
+)
 from tests.models import DIM, LR, Net, assert_same, tokens
 from tests.oracle import assert_near
 from tests.ranks import run_ranks
@@ -85,20 +94,6 @@ def test_layers_built_late_or_on_the_meta_device():
 
 def test_a_module_that_adds_the_auxiliary_loss_itself():
     check(UNEVEN[:3], kind=OwnAuxLoss)
-
-
-class Manual(Module):
-    automatic_optimization = False
-
-    def training_step(self, batch):
-        loss = self.loss(batch)
-        self.manual_backward(self.loss_to_train(loss))
-        self.clip_gradients(self.optimizers(), 0.5)
-        self.optimizers().step()
-        self.optimizers().zero_grad()
-
-    def loss_to_train(self, loss):
-        return loss
 
 
 def test_manual_optimisation_with_replicas():
@@ -196,11 +191,6 @@ def test_early_stopping_with_an_empty_rank_0():
     expected = stopped(None, UNEVEN[2::-1])
     assert expected[2] == 9
     assert_all_equal(run_ranks(3, stopped, UNEVEN[2::-1]), expected)
-
-
-class Float32(Module):
-    def loss(self, batch):
-        return self(batch.to(self.dtype)).float().square().mean()
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "bf16-true", "16-true"])

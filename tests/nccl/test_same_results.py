@@ -7,15 +7,11 @@ from torch.distributed.device_mesh import init_device_mesh
 from moe_integrations import shard_experts
 from moe_integrations.optim import ZeroOneAdam
 from moe_integrations.parallel.state import full_optimizer_state
-from tests.checkpoint import test_checkpoint as checkpoint
+from tests.checkpoint import halves
 from tests.lightning import modules
-from tests.lightning import test_evaluation as evaluation
 from tests.models import assert_same, layer_with, loss_of, tokens
-from tests.optim import cases
-from tests.optim import test_resume as optimizers
-from tests.optim import test_zero_redundancy as zero
-from tests.parallel import layouts
-from tests.parallel import test_faults as faults
+from tests.optim import cases, spread
+from tests.parallel import faults, layouts
 from tests.ranks import here, run_ranks
 
 
@@ -47,23 +43,23 @@ def test_a_pipeline():
 
 
 def test_an_exception_while_serving():
-    faults.test_an_exception_while_serving_ends_all_ranks()
+    run_ranks(2, faults.failing_while_serving)
 
 
 def test_prediction():
-    evaluation.test_prediction_with_a_rank_that_has_nothing()
+    assert run_ranks(3, modules.predicted_unevenly) == list(map(list, modules.UNEVEN[:3]))
 
 
 def unstopped(_):
-    model = checkpoint.build("built-in", 0)
-    checkpoint.train(model, checkpoint.optimizers_of(model, 0.05), range(4))
+    model = halves.build("built-in", 0)
+    halves.train(model, halves.optimizers_of(model, 0.05), range(4))
     return model.state_dict()
 
 
 def test_a_background_save_resumes_in_another_layout(tmp_path):
-    run_ranks(2, checkpoint.first_half, 2, "built-in", {}, tmp_path)
+    run_ranks(2, halves.first_half, 2, "built-in", {}, tmp_path)
     layout = {"expert_parallel": 1, "fsdp": True}
-    state = run_ranks(2, checkpoint.second_half, 2, "built-in", layout, tmp_path)[0]
+    state = run_ranks(2, halves.second_half, 2, "built-in", layout, tmp_path)[0]
     assert_same(state, run_ranks(1, unstopped)[0])
 
 
@@ -81,7 +77,7 @@ def test_lightning_trains_on_uneven_batches_saves_and_resumes(tmp_path):
 
 
 def in_one_bit(rank):
-    model, optimizer = optimizers.fresh(ZeroOneAdam, "built-in", (1,))
+    model, optimizer = cases.fresh(ZeroOneAdam, "built-in", (1,))
     cases.train(rank, model, optimizer, 6)
     assert cases.copies_agree(model)
     return full_optimizer_state(model, optimizer)
@@ -92,4 +88,4 @@ def test_a_1_bit_optimizer():
 
 
 def test_state_that_is_spread_over_the_ranks(tmp_path):
-    run_ranks(2, zero.resumed, 2, "built-in", {"expert_parallel": 1}, tmp_path)
+    run_ranks(2, spread.resumed, 2, "built-in", {"expert_parallel": 1}, tmp_path)

@@ -6,8 +6,8 @@ from torch.autograd import gradcheck
 
 from moe_integrations import MoE, add_aux_loss, ops
 from tests import oracle
-from tests.layer.test_moe import Operators
 from tests.models import DIM, HIDDEN, assert_same, layer_with, tokens
+from tests.operators import Operators
 from tests.oracle import assert_near
 
 COUNTS = torch.tensor([2, 0, 3])

@@ -2,11 +2,11 @@
 
 import torch
 
-from moe_integrations import add_aux_loss
+from moe_integrations import add_aux_loss, parallelize
 from moe_integrations.collectives.groups import from_every_rank
 from moe_integrations.optim import OneBitAdam, OneBitLamb, ZeroOneAdam
 from moe_integrations.parallel.tensors import held_experts
-from tests.models import loss_of, tokens
+from tests.models import layer_with, loss_of, tokens
 
 STEPS = 12
 SCHEDULES = {
@@ -47,3 +47,9 @@ def copies_agree(model):
 
 def assert_identical(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def fresh(kind, experts, layout, seed=0):
+    model = layer_with(experts, seed=seed)
+    model = model if layout is None else parallelize(model, *layout)
+    return model, build(kind, model.parameters(), model)

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from moe_integrations.collectives.groups import from_every_rank
 from moe_integrations.optim import OneBitAdam, OneBitLamb, ZeroOneAdam
-from tests.collectives.test_one_bit import Transcription
+from tests.collectives.transcription import Transcription
 from tests.optim.cases import LOCAL_STEPS, SCHEDULES, STEPS, build
 from tests.ranks import run_ranks
 

@@ -8,24 +8,17 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from moe_integrations import full_state_dict, parallelize
+from moe_integrations import full_state_dict
 from moe_integrations.checkpoint import load_checkpoint, save_checkpoint
 from moe_integrations.collectives.groups import from_every_rank
 from moe_integrations.optim import OneBitAdam, OneBitLamb, ZeroOneAdam
 from moe_integrations.parallel.state import full_optimizer_state, own_optimizer_state
-from tests.models import layer_with
-from tests.optim.cases import SCHEDULES, STEPS, assert_identical, build, train
+from tests.optim.cases import SCHEDULES, STEPS, assert_identical, fresh, train
 from tests.ranks import run_ranks
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "optimizers-v1.pt"
 # Before the freeze, at it and after it; for 0/1 Adam also inside an interval.
 STOPS = {OneBitAdam: (0, 3, 5), OneBitLamb: (2, 5), ZeroOneAdam: (3, 5, 10)}
-
-
-def fresh(kind, experts, layout, seed=0):
-    model = layer_with(experts, seed=seed)
-    model = model if layout is None else parallelize(model, *layout)
-    return model, build(kind, model.parameters(), model)
 
 
 def resume_in_every_way(rank, kind, experts, layout, folder):

@@ -18,16 +18,12 @@ from moe_integrations import (
     full_state_dict,
     init_distributed,
     parallelize,
-    serve_experts,
     shard_experts,
 )
 from moe_integrations.collectives.groups import from_every_rank
 from tests.models import DIM, KINDS, Net, assert_same, layer_with, loss_of, tokens
+from tests.parallel.faults import failing_while_serving, raises
 from tests.ranks import run_ranks
-
-
-def raises(message, kind=ValueError):
-    return pytest.raises(kind, match=message)
 
 
 def built_differently(rank):
@@ -80,22 +76,6 @@ def called_differently(rank):
 
 def test_ranks_that_make_different_calls():
     run_ranks(2, called_differently)
-
-
-def failing_while_serving(rank):
-    net = Net()
-    shard_experts(net)
-
-    def evaluate():
-        with serve_experts(net):
-            if rank == 1:
-                raise KeyError("mine")
-            net(tokens(3, 0))
-
-    with raises("mine", KeyError) if rank else raises(r"ranks \[1\] raised"):
-        evaluate()
-    with serve_experts(net):
-        net(tokens(3, 0))
 
 
 def test_an_exception_while_serving_ends_all_ranks():

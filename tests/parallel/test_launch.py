@@ -15,7 +15,7 @@ from moe_integrations.parallel import launch, shard
 from moe_integrations.parallel.layout import Needs, node_size
 from tests.models import Net, tokens
 from tests.ranks import free_port, run_ranks
-from tests.tutel.test_adapter import PROGRAM as TUTEL_PROGRAM
+from tests.tutel.program import PROGRAM as TUTEL_PROGRAM
 
 VARIABLES = {
     "torchrun": ("RANK", "WORLD_SIZE", "LOCAL_RANK"),

@@ -15,7 +15,7 @@ from moe_integrations import MoE, add_aux_loss, full_state_dict, parallelize, sh
 from moe_integrations.routing import GroupLimited, Router
 from tests.lightning.modules import Module, loader, trainer_for
 from tests.models import DIM, Net, assert_same, layer_with, loss_of, tokens
-from tests.parallel.test_faults import raises
+from tests.parallel.faults import raises
 from tests.ranks import run_ranks
 from tests.traffic import traffic
 

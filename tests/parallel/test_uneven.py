@@ -15,7 +15,7 @@ from moe_integrations import (
     serve_experts,
 )
 from moe_integrations.collectives.groups import from_every_rank
-from tests.models import DIM, LR, MAX_NORM, Net, assert_same, oracle_net, tokens
+from tests.models import DIM, LR, MAX_NORM, Net, assert_same, generated, oracle_net, tokens
 from tests.ranks import here, run_ranks
 
 LAYOUTS = [
@@ -71,13 +71,6 @@ def in_filler(rank):
 
 def test_a_filler_changes_no_buffer_and_poisons_no_gradient():
     assert run_ranks(2, in_filler) == [(2.0, 1), (0.0, 0)]
-
-
-def generated(step, length, seed):
-    x = tokens(1, seed)
-    for _ in range(length):
-        x = torch.cat([x, step(x)[-1:].tanh()])
-    return x
 
 
 def generate(rank, options):

@@ -13,7 +13,7 @@ from torch.nn.utils import parametrizations, parametrize, prune
 from moe_integrations import MoE, add_aux_loss, parallelize, shard_experts, skip_weight_checks
 from moe_integrations.checkpoint import load_checkpoint, save_checkpoint
 from tests.models import DIM, KINDS, Net, assert_same, layer_with, loss_of, tokens
-from tests.parallel.test_faults import raises
+from tests.parallel.faults import raises
 from tests.ranks import run_ranks
 
 

@@ -13,6 +13,7 @@ from moe_integrations import full_state_dict, serve_experts
 from moe_integrations.tutel import fast_cumsum_sub_one, fast_dispatcher, moe_layer, net, system
 from tests.oracle import assert_near
 from tests.ranks import run_ranks
+from tests.tutel.program import PROGRAM
 
 FFN = {"type": "ffn", "count_per_node": 4, "hidden_size_per_expert": 6}
 GATE = {"type": "top", "k": 2, "capacity_factor": 0}
@@ -249,24 +250,6 @@ def collectives(rank):
 
 def test_net_and_system():
     run_ranks(4, collectives)
-
-
-PROGRAM = """
-import sys, torch, tutel.impls.fast_dispatch
-from tutel import moe, net, system
-from tutel.experts.ffn import FusedExpertsNetwork
-from tutel.gates.cosine_top import CosineTopKGate
-from tutel.gates.top import LinearTopKGate
-from tutel.impls.moe_layer import MOELayer
-
-session = system.init_data_model_parallel(backend="gloo")
-layer = moe.moe_layer("Top1Gate", 4, {"type": "ffn", "hidden_size_per_expert": 2})
-assert isinstance(layer, MOELayer) and isinstance(layer.experts, FusedExpertsNetwork)
-layer(torch.ones(3, 4)).sum().backward()
-session.dist_print("experts:", layer.num_global_experts, *sys.argv[1:])
-net.barrier()
-torch.distributed.destroy_process_group()
-"""
 
 
 def test_an_unedited_program_runs(tmp_path):
