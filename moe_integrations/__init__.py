@@ -8,7 +8,7 @@ from moe_integrations.layer.aux_loss import (
 )
 from moe_integrations.layer.moe import MoE
 from moe_integrations.layer.observe import record_routing, routing_stats
-from moe_integrations.parallel.clip import clip_grad_norm_
+from moe_integrations.parallel.gradients import clip_grad_norm_
 from moe_integrations.parallel.launch import init_distributed
 from moe_integrations.parallel.layout import Layout
 from moe_integrations.parallel.serve import serve_experts

@@ -24,7 +24,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from torch.utils.flop_counter import FlopCounterMode
 
 from moe_backends import _torch
-from moe_integrations.parallel.attributes import changed
+from moe_integrations._patching import patch
 from tests.ranks import TIMEOUT, run_ranks
 
 ROOT = Path(__file__).parents[1]
@@ -310,7 +310,7 @@ def under_fsdp(rank):
     with contextlib.ExitStack() as stack, torch.no_grad():
         records = []
         for target, values in _torch.traceless_fsdp_forward(unit):
-            stack.enter_context(changed(target, **values))
+            stack.enter_context(patch(target, **values))
             records += [value for value in values.values() if value is not None]
         before = _torch.collectives_so_far(dist.group.WORLD)
         for _ in range(1 + rank):

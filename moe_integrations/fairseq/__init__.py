@@ -8,6 +8,6 @@ import fairseq
 if not fairseq.__version__.startswith(("0.12.2", "0.12.3")):
     raise ImportError(f"fairseq is {fairseq.__version__}; the MoE architectures need 0.12.2 or .3")
 
-from moe_integrations.fairseq import compat, criteria, models, optimizers, patches  # noqa: F401
+from moe_integrations.fairseq import compat, criteria, models, optimizers, trainer  # noqa: F401
 
 __all__: list[str] = []

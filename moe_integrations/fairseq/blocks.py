@@ -10,8 +10,8 @@ from fairseq.modules.transformer_layer import (
 from torch import Tensor, nn
 
 from moe_backends._torch import PlainLoading
+from moe_integrations._patching import patch
 from moe_integrations.fairseq.layer import MoELayer
-from moe_integrations.parallel.attributes import changed
 
 
 class _Block(nn.Module):
@@ -26,7 +26,7 @@ class _Block(nn.Module):
     def _stock_forward(self, padding: Tensor | None, *args: Any, **kwargs: Any) -> Any:
         if not hasattr(self, "moe_layer"):
             return super().forward(*args, **kwargs)
-        with changed(self, fc2=functools.partial(self.moe_layer, padding=padding)):
+        with patch(self, fc2=functools.partial(self.moe_layer, padding=padding)):
             return super().forward(*args, **kwargs)
 
 

@@ -14,7 +14,7 @@ from fairseq.registry import REGISTRIES
 from fairseq.tasks import TASK_DATACLASS_REGISTRY
 from torch import Tensor
 
-from moe_integrations.fairseq.compat.libraries import load_plain_data
+from moe_integrations.fairseq.compat import load_plain_data
 from moe_integrations.fairseq.models import LanguageModelConfig
 
 _EXPERT = re.compile(r"(?P<layer>.*\.moe_layer\.experts)\.(?P<index>\d+)\.(?P<name>.*)")

@@ -13,11 +13,11 @@ from fairseq.models.transformer_lm import TransformerLanguageModel, TransformerL
 from fairseq.modules.checkpoint_activations import checkpoint_wrapper
 from torch import nn
 
+from moe_integrations._patching import Around, Stock, patch
 from moe_integrations.collectives.groups import size_of
 from moe_integrations.fairseq.blocks import DecoderBlock, EncoderBlock
 from moe_integrations.fairseq.config import MoEConfig, Refused, flag, read_config
 from moe_integrations.fairseq.layer import MoELayer, tag_experts
-from moe_integrations.fairseq.patching import Stock, patch
 from moe_integrations.parallel.start import materialize
 
 _NOT_FOR_EXPERTS = ("base_layers", "quant_noise_pq", "scale_fc")
@@ -121,8 +121,10 @@ _register_sizes("transformer", base="transformer", big="transformer_vaswani_wmt_
 _register_sizes("transformer_lm")
 
 
-@patch(options, "get_parser")
 def _accept_is_moe(stock: Stock, *args: Any, **kwargs: Any) -> ArgumentParser:
     parser = stock(*args, **kwargs)
     parser.add_argument("--is-moe", action="store_true", help="not needed: a checkpoint says so")
     return parser
+
+
+patch(options, get_parser=Around(_accept_is_moe))

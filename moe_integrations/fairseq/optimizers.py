@@ -11,6 +11,8 @@ from omegaconf import II
 from moe_integrations.fairseq.config import Refused, option
 from moe_integrations.optim import OneBitAdam, OneBitLamb, ZeroOneAdam
 
+ONE_BIT_OPTIMIZERS = ("onebit_adam", "onebit_lamb", "zero_one_adam")
+
 
 @dataclass
 class _CommonConfig(FairseqDataclass):

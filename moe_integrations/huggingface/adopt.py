@@ -6,11 +6,11 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
+from moe_integrations._patching import Around, patch
 from moe_integrations.collectives.dtensors import is_dtensor
 from moe_integrations.huggingface import aux_loss, initialization, lora, methods, modalities
 from moe_integrations.huggingface.experts import is_experts
 from moe_integrations.huggingface.layer import IMPLEMENTATION, ExpertsLayer, layer_of
-from moe_integrations.huggingface.override import override
 from moe_integrations.layer.base import ShardableLayer, layers_in
 
 
@@ -33,14 +33,14 @@ def adopt(model: nn.Module) -> None:
             lora.follow_shard(adapter)
     for part in pretrained.values():
         if layers_in(part, ShardableLayer):
-            override(part, "save_pretrained", methods.save_pretrained)
-            override(part, "_init_weights", initialization.init_weights)
+            patch(part, save_pretrained=Around(methods.save_pretrained))
+            patch(part, _init_weights=Around(initialization.init_weights))
             if hasattr(part, "generate"):
-                override(part, "generate", methods.generate)
+                patch(part, generate=Around(methods.generate))
             aux_loss.cover_all_ranks(part)
     for module in model.modules():
         if hasattr(type(module), "create_or_update_model_card"):  # PEFT need not be installed.
-            override(module, "save_pretrained", methods.save_adapters)
+            patch(module, save_pretrained=Around(methods.save_adapters))
     modalities.keep_in_step(model)
 
 

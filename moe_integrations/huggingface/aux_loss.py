@@ -1,6 +1,5 @@
 """A model's own balance loss, over the tokens of all ranks."""
 
-import contextlib
 import inspect
 import warnings
 from collections.abc import Callable
@@ -12,10 +11,9 @@ from torch import Tensor, nn
 
 from moe_backends._torch import hooks_of
 from moe_backends.records import widest_dtype
+from moe_integrations._patching import Around, patch
 from moe_integrations.collectives.mirrored import mirrored
 from moe_integrations.exchange.placement import Placement
-from moe_integrations.huggingface.override import override
-from moe_integrations.parallel.attributes import changed
 from moe_integrations.parallel.tensors import sharded_layers
 
 _FUNCTION = "load_balancing_loss_func"  # Each model's file has its own copy, under this name.
@@ -25,7 +23,7 @@ _COVERED = "_balance_loss_covered_all_ranks"  # An attribute of the model, from 
 def cover_all_ranks(model: nn.Module) -> None:
     """Safe to repeat."""
     if _homes_of_loss(model):
-        override(model, "forward", _forward)
+        patch(model, forward=Around(_forward))
     if _warn_of_one_rank not in hooks_of(model):
         model.register_forward_hook(_warn_of_one_rank)
 
@@ -49,9 +47,7 @@ def _forward(model: nn.Module, own: Callable[..., Any], *args: Any, **kwargs: An
         vars(model)[_COVERED] = True
         return _loss_of_all_ranks(placement, first.idle, gate_logits, *rest, **named)
 
-    with contextlib.ExitStack() as stack:
-        for home in _homes_of_loss(model):
-            stack.enter_context(changed(home, **{_FUNCTION: loss}))
+    with patch(*_homes_of_loss(model), **{_FUNCTION: loss}):
         return own(*args, **kwargs)
 
 

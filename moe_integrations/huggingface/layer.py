@@ -19,6 +19,7 @@ from moe_integrations.layer.base import ShardableLayer
 from moe_integrations.layer.shard_state import keep_own_part, mark_shard
 from moe_integrations.ops.library import autocast
 from moe_integrations.ops.tokens import sort
+from moe_integrations.parallel.gradients import GradientSync
 
 IMPLEMENTATION = "moe_integrations"
 
@@ -82,17 +83,6 @@ class ExpertsLayer(ShardableLayer):
     def _common_norm(self) -> list[nn.Parameter]:
         return [parameter for parameter in self.parameters() if parameter.ndim == 1]
 
-    @property
-    def common_scale(self) -> int:
-        """Undoes the exchange's scaling for common parameters, since DDP takes their mean too."""
-        if self.placement is None:
-            return 1
-        if self.placement.tensor_parallel > 1:
-            raise ValueError(
-                "tensor_parallel is given, but the experts have adapters or parameters in common"
-            )
-        return self.placement.exchange_size
-
     def connect(self, exchange: ShardedExchange, cuts: dict[str, Cut]) -> None:
         super().connect(exchange, cuts)
         self.show_full_shapes()
@@ -117,7 +107,7 @@ class ExpertsLayer(ShardableLayer):
         self, x: Tensor, ids: Tensor, weights: Tensor, rows: int | None, slices: Slices | None
     ) -> Tensor:
         plan = sort(ids, len(self.part.experts(self.num_experts)), rows, self.backend)
-        scale = self.common_scale if self._common_norm() else 1
+        scale = GradientSync.common_scale(self.placement) if self._common_norm() else 1
         with contextlib.ExitStack() as stack:
             # A rank that only serves its experts has not come through PEFT's forward.
             for adapter in () if parametrize.is_parametrized(self.experts) else self.adapters:

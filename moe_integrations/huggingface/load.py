@@ -5,7 +5,6 @@ import inspect
 import os
 from collections import defaultdict
 from typing import Any
-from unittest import mock
 
 import torch.distributed as dist
 from safetensors import safe_open
@@ -13,6 +12,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers import core_model_loading as loading
 
+from moe_integrations._patching import patch
 from moe_integrations.collectives.groups import failing_together
 from moe_integrations.experts.cuts import Cut
 from moe_integrations.huggingface.adopt import require_experts
@@ -58,7 +58,7 @@ def from_pretrained(
         phase.enter_context(failing_together(group))
         # There is no public hook between building the model and reading its weights.
         hook = staticmethod(load_weights)
-        phase.enter_context(mock.patch.object(PreTrainedModel, "_load_pretrained_model", hook))
+        phase.enter_context(patch(PreTrainedModel, _load_pretrained_model=hook))
         return model_class.from_pretrained(name_or_path, **options)
 
 

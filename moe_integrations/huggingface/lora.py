@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from moe_integrations._patching import Around, patch
 from moe_integrations.huggingface.experts import scale_gradient
 from moe_integrations.huggingface.layer import ExpertsLayer
-from moe_integrations.huggingface.override import override
+from moe_integrations.parallel.gradients import GradientSync
 
 
 def adapters_in(model: nn.Module) -> list[Any]:
@@ -29,9 +30,9 @@ def check_adapter(adapter: Any, layer: ExpertsLayer, name: str) -> None:
 
 
 def follow_shard(adapter: Any) -> None:
-    override(adapter, "get_delta_factors", _own_factors)
-    override(adapter, "get_delta_weight", _own_delta)
-    override(adapter, "unload_and_optionally_merge_module", _unload)
+    patch(adapter, get_delta_factors=Around(_own_factors))
+    patch(adapter, get_delta_weight=Around(_own_delta))
+    patch(adapter, unload_and_optionally_merge_module=Around(_unload))
 
 
 def _own_factors(
@@ -45,7 +46,7 @@ def _own_factors(
     boxes = [box for box, _ in cut.boxes(layer.part)]
     left = torch.cat([factors[0][e, rows] for e, rows, _ in boxes[: _count(cut, 1)]], 1)
     right = torch.cat([factors[1][e, :, columns] for e, _, columns in boxes[: _count(cut, 2)]], 2)
-    scale = layer.common_scale
+    scale = GradientSync.common_scale(layer.placement)
     return scale_gradient(left, scale), scale_gradient(right, scale), scaling
 
 

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from moe_integrations._patching import patch
 from moe_integrations.collectives.dtensors import is_dtensor
 from moe_integrations.collectives.groups import failing_together
 from moe_integrations.experts.cuts import Part
 from moe_integrations.layer.shard_state import SHARD_KEY
-from moe_integrations.parallel.attributes import changed
 from moe_integrations.parallel.serve import serve_experts
 from moe_integrations.parallel.state import full_state_dict, gathered_part, model_state
 from moe_integrations.parallel.tensors import held_experts, sharded_layers
@@ -42,7 +42,7 @@ def save_pretrained(model: Any, own: Callable[..., Any], *args: Any, **kwargs: A
         if placement.position == 0:
             call.arguments["state_dict"] = _tied_as_in(model, full)
             # transformers writes on the world's rank 0, which a mesh need not hold.
-            with _looking_whole(model), changed(model, should_save_on_this_rank=bool):
+            with _looking_whole(model), patch(model, should_save_on_this_rank=bool):
                 own(*call.args, **call.kwargs)
 
 
@@ -55,9 +55,8 @@ def save_adapters(model: Any, own: Callable[..., Any], *args: Any, **kwargs: Any
         return
 
     def write(full: dict[str, Any]) -> None:
-        with contextlib.ExitStack() as stack:
-            for layer, _ in sharded:  # PEFT asks for each key of a module, so hide SHARD_KEY.
-                stack.enter_context(changed(layer, part=Part()))
+        # PEFT looks up every key of a module's state, so SHARD_KEY must not be among them.
+        with patch(*(layer for layer, _ in sharded), part=Part()):
             own(*args, **kwargs | {"state_dict": full})
 
     if (given := kwargs.get("state_dict")) is not None:

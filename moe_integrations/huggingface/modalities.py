@@ -5,14 +5,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from moe_integrations.huggingface.override import override
+from moe_integrations._patching import Around, patch
 from moe_integrations.parallel.tensors import sharded_layers
 
 
 def keep_in_step(model: nn.Module) -> None:
     for block in model.modules():
         if {"text_moe", "vision_moe"} <= dict(block.named_children()).keys():
-            override(block, "forward", _forward)
+            patch(block, forward=Around(_forward))
 
 
 def _forward(

@@ -5,7 +5,7 @@ from typing import Any
 import lightning.pytorch as pl
 from lightning.pytorch.strategies.launchers.multiprocessing import _MultiProcessingLauncher
 
-from moe_integrations.parallel.attributes import changed
+from moe_integrations._patching import patch
 from moe_integrations.parallel.state import full_state_dict
 
 
@@ -14,5 +14,5 @@ class GatheringLauncher(_MultiProcessingLauncher):
 
     def _collect_rank_zero_results(self, trainer: pl.Trainer, results: Any) -> Any:
         state = full_state_dict(trainer.lightning_module)
-        with changed(trainer.lightning_module, state_dict=lambda: state):
+        with patch(trainer.lightning_module, state_dict=lambda: state):
             return super()._collect_rank_zero_results(trainer, results)

@@ -15,6 +15,7 @@ from lightning.pytorch.callbacks import ProgressBar
 
 from moe_backends._torch import tree_leaves, tree_map_only
 from moe_backends.records import widest_dtype
+from moe_integrations._patching import patch
 from moe_integrations.collectives.dtensors import is_dtensor
 from moe_integrations.collectives.groups import device_of, from_every_rank
 from moe_integrations.layer.base import layers_in
@@ -22,7 +23,6 @@ from moe_integrations.layer.moe import MoE
 from moe_integrations.lightning.loaders import Filler
 from moe_integrations.lightning.metrics import StepLogs, metrics_of_any_ranks, metrics_unchanged
 from moe_integrations.optim.base import replicas_agree
-from moe_integrations.parallel.attributes import changed
 from moe_integrations.parallel.fingerprint import fingerprints
 from moe_integrations.parallel.layout import Layout
 from moe_integrations.parallel.serve import serve_experts
@@ -59,16 +59,13 @@ class Lockstep(pl.Callback):
         plugin, signals = trainer.precision_plugin, trainer._signal_connector
         convert, log = plugin.convert_input, torch.compiler.disable(self._logs.log)
         ends = {f"on_{stage}_batch_end": self._then_finish(stage) for stage in _STAGES}
-        patches = [
-            changed(plugin, convert_input=lambda batch: convert(self._begin(batch))),
-            changed(signals, _slurm_sigusr_handler_fn=self._put_off),
-            changed(module, log=log, **ends),
+        with (
+            patch(plugin, convert_input=lambda batch: convert(self._begin(batch))),
+            patch(signals, _slurm_sigusr_handler_fn=self._put_off),
+            patch(module, log=log, **ends),
             metrics_of_any_ranks(module, self._layout.group("data"), self.before_collective),
-        ]
-        patches += [changed(c, log=log) for c in trainer.callbacks if hasattr(c, "log")]
-        with contextlib.ExitStack() as stack:
-            for patch in patches:
-                stack.enter_context(patch)
+            patch(*(c for c in trainer.callbacks if hasattr(c, "log")), log=log),
+        ):
             yield
 
     def before_collective(self) -> None:
@@ -125,9 +122,9 @@ class Lockstep(pl.Callback):
         silent = dict.fromkeys(names, lambda *_, **__: None)
         for callback in self._trainer.callbacks:
             if not isinstance(callback, ProgressBar | Lockstep):
-                self._batch.enter_context(changed(callback, **silent))
+                self._batch.enter_context(patch(callback, **silent))
         starts = {name: hook for name, hook in silent.items() if name.endswith("start")}
-        self._batch.enter_context(changed(self._module, **starts))
+        self._batch.enter_context(patch(self._module, **starts))
 
     def _meet(self) -> list[tuple[Any, ...]]:
         """Collective. Merges the logs so far, and returns the signals that any rank has had."""
@@ -227,7 +224,7 @@ def weighted_later(
     """Inside, `add_aux_loss` allows for the rank's weight, which the whole loss has yet to get."""
     with contextlib.ExitStack() as stack:
         for layer in layers_in(module, MoE).values():
-            stack.enter_context(changed(layer.ledger, later_weight=weight))
+            stack.enter_context(patch(layer.ledger, later_weight=weight))
         yield
 
 

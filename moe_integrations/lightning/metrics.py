@@ -17,8 +17,8 @@ from torch.distributed import ProcessGroup
 from torchmetrics import Metric
 
 from moe_backends.records import widest_dtype
+from moe_integrations._patching import patch
 from moe_integrations.collectives.groups import from_every_rank
-from moe_integrations.parallel.attributes import changed
 
 _LOG = inspect.signature(pl.LightningModule.log)
 
@@ -99,7 +99,7 @@ class StepLogs:
                 seen[entry[:2]] += 1
                 by_hook[entry.hook][entry.name, seen[entry[:2]]].append(entry)
         for hook, by_name in by_hook.items():
-            with changed(self._module, _current_fx_name=hook):
+            with patch(self._module, _current_fx_name=hook):
                 for entries in by_name.values():
                     self._log_merged(entries)
 
@@ -137,7 +137,7 @@ def metrics_unchanged(module: nn.Module) -> Iterator[None]:
                 for name, value in metric.metric_state.items()
             }
             stack.enter_context(
-                changed(metric, **state, _update_count=metric.update_count, _computed=None)
+                patch(metric, **state, _update_count=metric.update_count, _computed=None)
             )
         yield
     for metric in _metrics_in(module):
@@ -170,7 +170,7 @@ def metrics_of_any_ranks(
         for metric in _metrics_in(module):
             stock = type(metric)._sync_dist is Metric._sync_dist
             if stock and metric.dist_sync_fn is None and metric.process_group is None:
-                stack.enter_context(changed(metric, _sync_dist=_ForThisRun(metric, sync)))
+                stack.enter_context(patch(metric, _sync_dist=_ForThisRun(metric, sync)))
         yield
 
 

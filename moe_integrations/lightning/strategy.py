@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 from moe_backends._torch import ignored_by_ddp, leave_scaling_to
 from moe_backends.records import widest_dtype
 from moe_integrations._checks import check_choice, check_dtype, check_int
+from moe_integrations._patching import patch
 from moe_integrations.checkpoint import load_checkpoint, save_checkpoint
 from moe_integrations.checkpoint.archives import allowing_harmless_classes, check_archive
 from moe_integrations.checkpoint.folder import Stored
@@ -33,11 +34,9 @@ from moe_integrations.lightning.lockstep import Lockstep, weighted_later
 from moe_integrations.lightning.refusals import refuse_optimizers, refuse_what_cannot_work
 from moe_integrations.optim.base import CompressedOptimizer
 from moe_integrations.parallel import state
-from moe_integrations.parallel.attributes import changed
-from moe_integrations.parallel.clip import clip_grad_norm_
 from moe_integrations.parallel.fsdp import repair_averaging
+from moe_integrations.parallel.gradients import GradientSync, clip_grad_norm_
 from moe_integrations.parallel.layout import Layout
-from moe_integrations.parallel.overflow import spread_overflow
 from moe_integrations.parallel.replicas import follower_of
 from moe_integrations.parallel.shard import TRANSPORT_OPTIONS, shard_experts
 from moe_integrations.parallel.start import materialize
@@ -190,8 +189,8 @@ class MoEStrategy(DDPStrategy):
             "clip_grad_by_value": self._clip_by_value,
         }
         self._run = run = contextlib.ExitStack()
-        run.enter_context(changed(trainer, callbacks=[*ours, *trainer.callbacks]))
-        run.enter_context(changed(self.precision_plugin, **clipping))
+        run.enter_context(patch(trainer, callbacks=[*ours, *trainer.callbacks]))
+        run.enter_context(patch(self.precision_plugin, **clipping))
         run.enter_context(self._lockstep.attached())
         if not self._pad_samplers:
             warnings.filterwarnings("ignore", "Using `DistributedSampler` with the dataloaders")
@@ -215,7 +214,7 @@ class MoEStrategy(DDPStrategy):
                     "fsdp is False, but DDP cannot hold the model's DTensors; use fsdp=True"
                 )
             options = {"process_group": ddp_group(self._module, self.layout)} | self._ddp_kwargs
-            with changed(self, _ddp_kwargs=options):
+            with patch(self, _ddp_kwargs=options):
                 super().configure_ddp()
             self.layout.sync_replicas(self.model)  # type: ignore[arg-type]
             if self._reduce_dtype is not None:
@@ -272,7 +271,7 @@ class MoEStrategy(DDPStrategy):
 
     def post_backward(self, closure_loss: Tensor) -> None:
         if getattr(self.precision_plugin, "scaler", None) is not None:
-            spread_overflow(self._module, self.optimizers)
+            GradientSync(self._module).spread_overflow(self.optimizers)
 
     def _clip_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
         clip_grad_norm_(self._module, clip_val, parameters=state.parameters_of(optimizer))

@@ -1,8 +1,8 @@
 """Intel's GPUs for Lightning. Importing this makes `Trainer(accelerator="xpu")` work.
 
 Lightning takes any accelerator that it does not know for a CPU when it picks the root device, and
-for CUDA when it sets up autocast and DDP. It has no hook for the first two, so they are wrapped;
-the wrappers change nothing for other accelerators.
+for CUDA when it sets up autocast and DDP. It has no hook for the first two, so they are patched,
+but only once an XPUAccelerator has been made.
 """
 
 import functools
@@ -18,9 +18,15 @@ from lightning.pytorch.trainer.connectors.accelerator_connector import _Accelera
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from moe_integrations._patching import Around, Stock, patch
+
 
 class XPUAccelerator(Accelerator):
     """Intel's GPUs, through `torch.xpu`. Several ranks talk over xccl."""
+
+    def __new__(cls, *_: Any, **__: Any) -> "XPUAccelerator":
+        _patch_connector()  # Unlike `__init__`, this also runs for one that is unpickled.
+        return super().__new__(cls)
 
     def setup_device(self, device: torch.device) -> None:
         if device.type != "xpu":
@@ -30,7 +36,7 @@ class XPUAccelerator(Accelerator):
     def setup(self, trainer: pl.Trainer) -> None:
         strategy = trainer.strategy
         if getattr(type(strategy), "_setup_model", None) is DDPStrategy._setup_model:
-            vars(strategy)["_setup_model"] = functools.partial(_wrap_in_ddp, strategy)
+            patch(strategy, _setup_model=functools.partial(_wrap_in_ddp, strategy))
 
     def teardown(self) -> None:
         torch.xpu.empty_cache()
@@ -79,26 +85,30 @@ def _wrap_in_ddp(strategy: Any, model: nn.Module) -> DistributedDataParallel:
     return ddp
 
 
-_lightnings_strategy = _AcceleratorConnector._choose_strategy
-_lightnings_precision = _AcceleratorConnector._check_and_init_precision
+@functools.cache
+def _patch_connector() -> None:
+    def on_xpu(connector: Any) -> bool:
+        return isinstance(connector.accelerator, XPUAccelerator)
+
+    patch(
+        _AcceleratorConnector,
+        _choose_strategy=Around(_choose_strategy, when=on_xpu),
+        _check_and_init_precision=Around(_choose_precision, when=on_xpu),
+    )
 
 
-def _choose_strategy(connector: Any) -> Any:
-    strategy = _lightnings_strategy(connector)
-    if isinstance(connector.accelerator, XPUAccelerator) and type(strategy) is SingleDeviceStrategy:
+def _choose_strategy(connector: Any, stock: Stock) -> Any:
+    if type(strategy := stock()) is SingleDeviceStrategy:
         return SingleDeviceStrategy(connector._parallel_devices[0])
     return strategy
 
 
-def _choose_precision(connector: Any) -> Any:
+def _choose_precision(connector: Any, stock: Stock) -> Any:
     precision = connector._precision_flag
-    mixed = precision in ("16-mixed", "bf16-mixed") and connector._precision_plugin_flag is None
-    if mixed and isinstance(connector.accelerator, XPUAccelerator):
+    if precision in ("16-mixed", "bf16-mixed") and connector._precision_plugin_flag is None:
         return MixedPrecision(precision, "xpu")
-    return _lightnings_precision(connector)
+    return stock()
 
 
 if "xpu" not in AcceleratorRegistry:  # Another package may have been here first.
     AcceleratorRegistry.register("xpu", XPUAccelerator, "Intel's GPUs")
-_AcceleratorConnector._choose_strategy = _choose_strategy  # type: ignore[method-assign, assignment]
-_AcceleratorConnector._check_and_init_precision = _choose_precision  # type: ignore[method-assign, assignment]

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.utils import get_total_norm
 
 from moe_integrations.collectives.groups import from_every_rank, require_same
 from moe_integrations.optim.bucket import Bucket, Replicas
+from moe_integrations.parallel.gradients import GradientSync
 
 FLOOR = 0.1  # Of a tensor's root mean square √v.
 IDLE = 0.01  # A tensor under this share of the model's root mean square takes the model's.
@@ -41,16 +43,11 @@ class Spread:
 
         Where replicas differ, it is the root mean square of their norms.
         """
-        squares = sum(
-            torch.nn.utils.get_total_norm([slot.wire for slot in bucket.slots]).to(self._device)
-            ** 2
-            / bucket.replicas.size
-            for bucket in self.buckets
-        )
-        assert isinstance(squares, Tensor)
-        totals = torch.stack([squares, torch.full_like(squares, overflow)])
-        if self.ranks.size > 1:
-            dist.all_reduce(totals, group=self.ranks.group)
+        norms = [
+            (get_total_norm([slot.wire for slot in b.slots]).to(self._device), b.replicas.size)
+            for b in self.buckets
+        ]
+        totals = GradientSync.mean_square(norms, self.ranks.group, self.ranks.size, overflow)
         total, overflows = totals.tolist()
         return math.sqrt(total), int(overflows)
 

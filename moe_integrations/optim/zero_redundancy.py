@@ -11,11 +11,11 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
+from moe_integrations._patching import patch
 from moe_integrations.collectives.dtensors import is_dtensor
 from moe_integrations.collectives.groups import from_every_rank
 from moe_integrations.collectives.rooted import gather_to_rank0
 from moe_integrations.optim.bucket import Replicas, replicas_of
-from moe_integrations.parallel.attributes import changed
 from moe_integrations.parallel.state import on_cpu, parameters_of
 from moe_integrations.parallel.tensors import held_experts
 from moe_integrations.parallel.uneven import group_of
@@ -81,7 +81,7 @@ class ZeroRedundancyOptimizer(Optimizer):
             group | {"params": [p for p in group["params"] if owners[p].is_here]}
             for group in self.param_groups
         ]
-        with changed(self._inner, param_groups=groups, state=self.state):
+        with patch(self._inner, param_groups=groups, state=self.state):
             self._inner.step()
         works = [
             dist.broadcast(p.detach(), group=replicas.group, group_src=rank, async_op=True)

@@ -10,12 +10,12 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from moe_backends._torch import make_fsdp_root, traceless_fsdp_forward
+from moe_integrations._patching import patch
 from moe_integrations.collectives.groups import default_device_type
 from moe_integrations.experts.mlp import MLP
 from moe_integrations.experts.run import connect_inside_unit
 from moe_integrations.layer.base import ShardableLayer, layers_in
 from moe_integrations.layer.moe import MoE
-from moe_integrations.parallel.attributes import changed
 from moe_integrations.parallel.tensors import sharded_layers
 from moe_integrations.parallel.units import make_units, units_in
 
@@ -86,5 +86,5 @@ def kept_gathered(model: nn.Module) -> Iterator[None]:
             unit.unshard()
             stack.callback(unit.reshard)
             for target, values in traceless_fsdp_forward(unit):
-                stack.enter_context(changed(target, **values))
+                stack.enter_context(patch(target, **values))
         yield

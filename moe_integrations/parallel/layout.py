@@ -10,7 +10,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
 
 from moe_integrations.exchange.placement import Placement
-from moe_integrations.parallel import fsdp, join, replicas, watch
+from moe_integrations.parallel import fsdp, join, watch
+from moe_integrations.parallel.gradients import GradientSync
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,7 @@ class Layout(Placement):
 
     def sync_replicas(self, ddp: DistributedDataParallel) -> None:
         """Makes the replicas of the experts average their gradients whenever `ddp` does."""
-        if self.replicas > 1:
-            replicas.follow(ddp, self.group("replicas"))
+        GradientSync(ddp, self).average_replicas_with(ddp)
         watch.watch_copies(ddp)
         join.refuse_uneven_join(ddp)
 

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from moe_backends._torch import sync_buffers
+from moe_integrations._patching import patch
 from moe_integrations.collectives.groups import device_of
 from moe_integrations.exchange.header import Call, Headers
 from moe_integrations.exchange.server import Server
 from moe_integrations.exchange.sharded import ShardedExchange
 from moe_integrations.layer.base import ExpertLayer
-from moe_integrations.parallel.attributes import changed
 from moe_integrations.parallel.fsdp import kept_gathered
 from moe_integrations.parallel.tensors import sharded_layers
 
@@ -52,7 +52,7 @@ def serve_experts(model: nn.Module) -> Iterator[Callable[[], None]]:
             return
         server = _active[0]
         for layer, exchange in new:
-            stack.enter_context(changed(exchange, server=server, layer=len(server.layers)))
+            stack.enter_context(patch(exchange, server=server, layer=len(server.layers)))
             server.layers.append(functools.partial(_run, layer, exchange))
         try:
             yield server.wait_for_all
@@ -82,6 +82,6 @@ def _without_dense_collectives(model: nn.Module) -> Iterator[None]:
             if isinstance(module, DistributedDataParallel):
                 if module.will_sync_module_buffers():
                     sync_buffers(module)
-                stack.enter_context(changed(module, require_forward_param_sync=False))
+                stack.enter_context(patch(module, require_forward_param_sync=False))
         stack.enter_context(kept_gathered(model))
         yield

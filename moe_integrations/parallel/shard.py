@@ -20,6 +20,7 @@ from moe_integrations.exchange.sharded import ShardedExchange
 from moe_integrations.experts.cuts import Cut
 from moe_integrations.layer.base import ShardableLayer, layers_in
 from moe_integrations.parallel.facts import facts_of
+from moe_integrations.parallel.gradients import GradientSync
 from moe_integrations.parallel.layout import Layout, Needs, node_size
 from moe_integrations.parallel.start import copy_from_rank0
 from moe_integrations.parallel.tensors import require_plain_experts
@@ -135,7 +136,7 @@ def shard_experts(
             raise ValueError(f"{name!r} is sharded as {layer.placement}; it cannot become {layout}")
     layout.make_groups()
 
-    scale, done = layout.tensor_parallel / layout.exchange_size, set[int]()
+    scale, done = GradientSync.expert_scale(layout), set[int]()
     for number, (name, layer) in enumerate(layers.items()):
         if layer.placement is None:
             exchange = ShardedExchange(layout, number, scale, transport, layer.backend)

@@ -13,9 +13,9 @@ from torch import nn
 from torch.distributed import ProcessGroup
 
 from moe_backends.records import widest_dtype
+from moe_integrations._patching import patch
 from moe_integrations.collectives.groups import device_of, rank_in, size_of
 from moe_integrations.layer.base import ExpertLayer, ShardableLayer, layers_in
-from moe_integrations.parallel.attributes import changed
 from moe_integrations.parallel.tensors import held_experts, sharded_layers
 
 Batch = TypeVar("Batch")
@@ -132,8 +132,7 @@ def filler_step(model: nn.Module) -> Iterator[None]:
             if parameter.requires_grad and id(parameter) not in serving:
                 # A weight of 0 is not enough: 0 · inf is NaN.
                 stack.enter_context(parameter.register_hook(torch.zeros_like))
-        for layer in layers:
-            stack.enter_context(changed(layer, idle=True))
+        stack.enter_context(patch(*layers, idle=True))
         try:
             yield
         finally:

@@ -23,6 +23,7 @@ from moe_integrations.experts.mlp import MLP
 from moe_integrations.layer.base import ExpertLayer
 from moe_integrations.ops import tokens as ops
 from moe_integrations.ops.library import autocast, autocast_dtype
+from moe_integrations.parallel.gradients import GradientSync
 from moe_integrations.parallel.launch import local_size
 from moe_integrations.parallel.layout import node_size
 from moe_integrations.parallel.wrappers import refuse_mixed_experts
@@ -245,7 +246,10 @@ class MOELayer(ExpertLayer):
             for name, shape in shapes.items()
             if stacked and shape and not name.startswith("activation_fn.")
         }
-        self.connect(ShardedExchange(placement, theirs[0][0], 1.0, Transport(), self.backend), cuts)
+        scale = GradientSync.expert_scale(placement, "sum")
+        self.connect(
+            ShardedExchange(placement, theirs[0][0], scale, Transport(), self.backend), cuts
+        )
         self._group = None  # Looked up from now on, so that the layer can be copied.
         self.register_forward_pre_hook(refuse_mixed_experts)
 

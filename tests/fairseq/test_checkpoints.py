@@ -42,7 +42,7 @@ def test_four_ranks_resume_on_two_and_generate_on_one(trained, pairs, tmp_path, 
 
 
 def _read_only_own_file():
-    from moe_integrations.fairseq.patches import rank_files
+    from moe_integrations.fairseq import rank_files
 
     rank_files._expert_tensors = None
 

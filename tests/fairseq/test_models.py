@@ -47,10 +47,10 @@ def test_interactive_translates(trained, pairs, text):
 def _pretend_torch_is_a_source_build():
     import importlib
 
-    from moe_integrations.fairseq.compat import libraries
+    from moe_integrations.fairseq import compat
 
     torch.__version__ = "2.13.0a0+git1234"
-    importlib.reload(libraries)
+    importlib.reload(compat)
 
 
 def test_a_dense_model_gets_past_todays_libraries(pairs, tmp_path):

@@ -7,11 +7,11 @@ from typing import Any
 import lightning.pytorch as pl
 from torch import Tensor, nn
 
+from moe_integrations._patching import patch
 from moe_integrations.layer.aux_loss import add_aux_loss, balance_on_step
 from moe_integrations.layer.base import layers_in
 from moe_integrations.layer.moe import MoE
 from moe_integrations.layer.observe import routing_stats
-from moe_integrations.parallel.attributes import changed
 
 
 class AuxLoss(pl.Callback):
@@ -36,7 +36,7 @@ class AuxLoss(pl.Callback):
             reached = module if module.automatic_optimization else _layers_under(loss, module)
             return scale_and_announce(add_aux_loss(reached, loss, scale=scale), module)
 
-        self._training.enter_context(changed(trainer.precision_plugin, pre_backward=pre_backward))
+        self._training.enter_context(patch(trainer.precision_plugin, pre_backward=pre_backward))
         for optimizer in trainer.optimizers:
             self._training.enter_context(balance_on_step(pl_module, optimizer))
 

@@ -3,9 +3,11 @@
 The layout that wrote them reads a file on each rank. Anything else joins them as it reads.
 """
 
+import contextlib
 import dataclasses
 import os
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,50 +16,40 @@ from fairseq.file_io import PathManager
 from fairseq.trainer import Trainer
 from omegaconf import OmegaConf
 
+from moe_integrations._patching import Stock, patch
 from moe_integrations.collectives.groups import from_every_rank
 from moe_integrations.experts.cuts import Cut, Part
-from moe_integrations.fairseq.compat.libraries import load_plain_data
+from moe_integrations.fairseq.checkpoints import KEY, own_state, read_one_file, trained
+from moe_integrations.fairseq.compat import load_plain_data
 from moe_integrations.fairseq.config import Refused
 from moe_integrations.fairseq.layer import moe_layers
-from moe_integrations.fairseq.patches.checkpoints import KEY, own_state, read_one_file, trained
-from moe_integrations.fairseq.patches.sharding import layout_of
-from moe_integrations.fairseq.patching import Stock, has_experts, is_sharded, patch
+from moe_integrations.fairseq.training import is_sharded, layout_of
 from moe_integrations.layer.base import parts_of
 from moe_integrations.layer.shard_state import SHARD_KEY
-from moe_integrations.parallel.attributes import changed
 from moe_integrations.parallel.tensors import held_experts
 
 _RANK = re.compile(r"-rank-\d+(?=\.pt$)")
 
-Trainer.rank_suffix = ""  # Set while fairseq should use the ranks' files.
+
+def are_wanted(trainer: Trainer) -> bool:
+    layers = moe_layers(trainer.get_model())
+    return is_sharded(trainer) and layers[0].config.moe_per_rank_checkpoints
 
 
-@patch(Trainer, "checkpoint_suffix")
-def _name_the_rank(stock: Stock, trainer: Trainer) -> str:
-    return stock(trainer) + trainer.rank_suffix
+def own_file_state(trainer: Trainer) -> dict[str, Any]:
+    state = own_state(trainer)
+    state["extra_state"][KEY]["shards"] = _describe_shards(trainer)
+    return state
 
 
-@patch(Trainer, "should_save_checkpoint_on_current_rank")
-def _save_on_every_rank(stock: Stock, trainer: Trainer) -> bool:
-    return stock(trainer) or bool(trainer.rank_suffix)
-
-
-def _saves_rank_files(_: Any, trainer: Trainer, *__: Any) -> bool:
-    model = trainer.get_model()
-    return is_sharded(trainer) and moe_layers(model)[0].config.moe_per_rank_checkpoints
-
-
-@patch(checkpoint_utils, "save_checkpoint", when=_saves_rank_files)
-def _save_own_file(stock: Stock, cfg: Any, trainer: Trainer, *args: Any) -> Any:
-    def state_dict() -> dict[str, Any]:
-        state = own_state(trainer)
-        state["extra_state"][KEY]["shards"] = _describe_shards(trainer)
-        return state
-
+def saving_own_file(cfg: Any, trainer: Trainer) -> contextlib.ExitStack:
+    """For a `with` block, in which every rank saves under a name of its own."""
     os.makedirs(cfg.save_dir, exist_ok=True)
-    suffix = f"-rank-{trainer.data_parallel_rank}"
-    with changed(trainer, state_dict=state_dict, rank_suffix=suffix):
-        return stock(cfg, trainer, *args)
+    suffix = f"{trainer.checkpoint_suffix}-rank-{trainer.data_parallel_rank}"
+    # Both are properties, which only the class can replace.
+    return patch(
+        type(trainer), checkpoint_suffix=suffix, should_save_checkpoint_on_current_rank=True
+    )
 
 
 def _describe_shards(trainer: Trainer) -> dict[str, Any]:
@@ -71,40 +63,41 @@ def _describe_shards(trainer: Trainer) -> dict[str, Any]:
     }
 
 
-@patch(checkpoint_utils, "load_checkpoint", when=lambda cfg, trainer, **_: has_experts(trainer))
-def _resume_from_the_later_kind(stock: Stock, cfg: Any, trainer: Trainer, **kwargs: Any) -> Any:
-    """Or a run that changes the flag or its size would start afresh."""
+def resume_from_the_later_kind(stock: Stock, cfg: Any, trainer: Trainer, **kwargs: Any) -> Any:
+    """Takes the one file or the ranks' files, so that a run may change the flag or its size."""
     name = cfg.restore_file
     path = os.path.join(cfg.save_dir, name) if name == "checkpoint_last.pt" else name
     stem = path.removesuffix(".pt") + trainer.checkpoint_suffix
     found = {s: f for s in ("", "-rank-0") if PathManager.isfile(f := f"{stem}{s}.pt")}
-    if "-rank-0" not in found:
+    if "-rank-0" not in found or not moe_layers(trainer.get_model()):
         return stock(cfg, trainer, **kwargs)
     later = max(found, key=lambda s: _peek(found[s])["extra_state"]["previous_training_time"])
     if path == name and not trainer.checkpoint_suffix:  # fairseq would add it to every ".pt".
         return stock(OmegaConf.merge(cfg, {"restore_file": found[later]}), trainer, **kwargs)
-    with changed(trainer, rank_suffix=later):
+    with patch(type(trainer), checkpoint_suffix=trainer.checkpoint_suffix + later):
         return stock(cfg, trainer, **kwargs)
 
 
-@patch(Trainer, "load_checkpoint", when=is_sharded)
-def _read_own_file(stock: Stock, trainer: Trainer, filename: str, *args: Any, **kwargs: Any) -> Any:
+@contextlib.contextmanager
+def reading_own_file(trainer: Trainer, filename: str) -> Iterator[str]:
+    """Collective. Yields the file to load: this rank's own, if this layout wrote `filename`."""
     ours = {}
-    if _RANK.search(filename) and PathManager.isfile(filename):
+    if is_sharded(trainer) and _RANK.search(filename) and PathManager.isfile(filename):
         ours = _peek(filename)["extra_state"].get(KEY, {})
     size = trainer.data_parallel_world_size
-    if (ours.get("ranks"), ours.get("shards")) != (size, _describe_shards(trainer)):
-        return stock(trainer, filename, *args, **kwargs)
+    if ours.get("ranks") != size or ours.get("shards") != _describe_shards(trainer):
+        yield filename
+        return
     own = _files(filename, size)[trainer.data_parallel_rank]
     _require_one_update(filename, from_every_rank(_updates(_peek(own)), None))
     trainer.cfg.checkpoint.load_checkpoint_on_all_dp_ranks = True
-    with changed(checkpoint_utils, load_checkpoint_to_cpu=read_one_file):
-        return stock(trainer, own, *args, **kwargs)
+    with patch(checkpoint_utils, load_checkpoint_to_cpu=read_one_file):
+        yield own
 
 
-@patch(checkpoint_utils, "load_checkpoint_to_cpu")
-def _join_on_reading(stock: Stock, path: str, *args: Any, **kwargs: Any) -> dict[str, Any]:
-    state = stock(path, *args, **kwargs)
+def read_and_join(path: str, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    """Reads any checkpoint. Given one rank's file, it adds the experts of the other files."""
+    state = read_one_file(path, *args, **kwargs)
     if (shards := state["extra_state"].get(KEY, {}).pop("shards", None)) is None:
         return state
     parts = [Part(*part) for part in shards["parts"]]

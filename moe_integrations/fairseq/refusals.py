@@ -1,16 +1,17 @@
 """Flags that cannot give the right answer with experts stop a run at its start, with one line."""
 
+import contextlib
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from fairseq import models, utils
-from fairseq.distributed import utils as distributed_utils
 from torch.multiprocessing import ProcessRaisedException
 
 from moe_integrations.fairseq.config import Refused, read_config
 from moe_integrations.fairseq.models import WithExperts
-from moe_integrations.fairseq.patching import ONE_BIT_OPTIMIZERS, Stock, patch
+from moe_integrations.fairseq.optimizers import ONE_BIT_OPTIMIZERS
 
 _NOT_ELEMENT_WISE = ("adafactor", "composite", "cpu_adam", "lamb")
 
@@ -33,7 +34,7 @@ def _refuse(flags: dict[str, Any], reason: str) -> None:
         raise Refused(f"{given} {reason}")
 
 
-def refuse_flags(cfg: Any) -> None:
+def check_for_experts(cfg: Any) -> None:
     optimizer = utils.safe_getattr(cfg.optimizer, "_name")
     quantizing = {"--quantization-config-path": cfg.common.quantization_config_path}
     _refuse(_other_parallelism(cfg) | quantizing, "does not work with an MoE architecture")
@@ -48,7 +49,7 @@ def refuse_flags(cfg: Any) -> None:
         _refuse(only_alone, "works with an MoE architecture only in one process")
 
 
-def _refuse_for_compression(cfg: Any) -> None:
+def _check_for_compression(cfg: Any) -> None:
     others = {
         "--amp": cfg.common.amp,
         "--memory-efficient-fp16": cfg.common.memory_efficient_fp16,
@@ -58,17 +59,22 @@ def _refuse_for_compression(cfg: Any) -> None:
     _refuse(_other_parallelism(cfg) | others, "does not work with a 1-bit optimizer")
 
 
-@patch(distributed_utils, "call_main")
-def _refuse_in_one_line(stock: Stock, cfg: Any, *args: Any, **kwargs: Any) -> None:
+def check_command(cfg: Any) -> None:
+    """Runs before any rank starts."""
+    model = models.ARCH_MODEL_REGISTRY.get(utils.safe_getattr(cfg.model, "_name"), object)
+    if issubclass(model, WithExperts):
+        read_config(cfg.model)
+        check_for_experts(cfg)
+    if utils.safe_getattr(cfg.optimizer, "_name") in ONE_BIT_OPTIMIZERS:
+        _check_for_compression(cfg)
+
+
+@contextlib.contextmanager
+def in_one_line() -> Iterator[None]:
+    """A refusal inside, in this process or in a rank that it starts, ends the command."""
     command = Path(sys.argv[0]).name
     try:
-        model = models.ARCH_MODEL_REGISTRY.get(utils.safe_getattr(cfg.model, "_name"), object)
-        if issubclass(model, WithExperts):
-            read_config(cfg.model)
-            refuse_flags(cfg)
-        if utils.safe_getattr(cfg.optimizer, "_name") in ONE_BIT_OPTIMIZERS:
-            _refuse_for_compression(cfg)
-        stock(cfg, *args, **kwargs)
+        yield
     except Refused as error:
         sys.exit(f"{command}: {error}")
     except ProcessRaisedException as error:  # It holds a rank's traceback, as text.
