@@ -3,7 +3,7 @@
 import math
 import shlex
 from dataclasses import dataclass, field, fields, is_dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 MISSING: Any = "???"  # OmegaConf's mark. It is spelt out, so that the models import without Hydra.
 
@@ -17,18 +17,15 @@ def may_be_zero(default: Any = MISSING) -> Any:
 
 @dataclass
 class Recipe:
+    name: ClassVar[str]  # As in `recipe=lm`.
+
     seed: int = may_be_zero()
     output_dir: str = MISSING
     overwrite: bool = MISSING
     resume: str | None = MISSING
 
-    @property
-    def name(self) -> str:
-        """That of the recipe's package, as in `recipe=lm`."""
-        return type(self).__module__.split(".")[1]
-
     def run(self) -> None:
-        """A recipe imports its program here, after the checks, since torch is slow to import."""
+        """Each recipe in the catalog has its own."""
         raise NotImplementedError
 
 

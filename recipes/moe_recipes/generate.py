@@ -1,113 +1,15 @@
-"""`moe generate`: samples text from a checkpoint, in one process, with a key-value cache."""
+"""`moe generate`: samples text from a checkpoint of any recipe that predicts it."""
 
-import json
-import re
-from collections.abc import Callable, Iterator
-from itertools import islice
 from pathlib import Path
-from typing import Any
 
-import torch
-from torch import Tensor, nn
+from moe_recipes.corpus.sampling import Loader, sample
+from moe_recipes.finetune import predictor as finetune
+from moe_recipes.lm import predictor as lm
 
-from moe_recipes.corpus.tokenizer import restore_tokenizer
-from moe_recipes.lm.config import ModelConfig
-from moe_recipes.lm.model import Decoder
-from moe_recipes.training.checkpoint import KEY, locate, read
-from moe_recipes.training.config import RouterConfig
-
-_TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-# (new tokens [1, n], a cache or None) -> (logits [1, n, vocabulary], the cache with those tokens)
-Predictor = Callable[[Tensor, Any], tuple[Tensor, Any]]
+_LOADERS: dict[str, Loader] = {"lm": lm.load_predictor, "finetune": finetune.load_predictor}
 
 
-@torch.inference_mode()
 def generate(
     checkpoint: Path, prompt: str = "", length: int = 300, temperature: float = 0.8, seed: int = 0
 ) -> str:
-    """`prompt` and `length` more tokens, safe to print. A temperature of 0 takes the likeliest."""
-    if length < 0 or not temperature >= 0:
-        raise ValueError(
-            f"length is {length} and temperature {temperature}; both must be at least 0"
-        )
-    if not -(2**63) <= seed < 2**64:
-        raise ValueError(f"seed is {seed}; it must fit in 64 bits")
-    if re.search("[\ud800-\udfff]", prompt):
-        raise ValueError("prompt has bytes that are not text in the terminal's encoding")
-    contents = read(locate(checkpoint), weights=True)
-    if (recipe := contents[KEY]["recipe"]) not in _PREDICTORS:
-        raise ValueError(f"{str(checkpoint)!r} is of the {recipe} recipe, which predicts no text")
-    tokenizer = restore_tokenizer(contents[KEY]["tokenizer"])
-    predict = _PREDICTORS[recipe](contents, tokenizer.size)
-    generator = torch.Generator().manual_seed(seed)
-
-    def choose(logits: Tensor) -> int:
-        logits = logits[: tokenizer.size].double()
-        if not logits.isfinite().all():
-            raise ValueError(f"the model in {str(checkpoint)!r} gives NaN; its training diverged")
-        if temperature > 0:
-            noise = torch.empty_like(logits).exponential_(generator=generator).log()
-            logits = logits / temperature - noise
-        return int(logits.argmax())
-
-    given = [int(token) for token in tokenizer.encode([prompt])[0]]
-    context = contents[KEY]["config"]["data"]["context"]
-    new = islice(
-        continuation(predict, given or tokenizer.separator or [0], context, choose), length
-    )
-    return _TERMINAL_CONTROLS.sub("\ufffd", tokenizer.decode([*given, *new]))
-
-
-def continuation(
-    predict: Predictor, tokens: list[int], context: int, choose: Callable[[Tensor], int]
-) -> Iterator[int]:
-    """The tokens that follow. When the cache holds a whole context, it restarts from half of it."""
-    window, cache = tokens[-context:], None
-    while True:
-        logits, cache = predict(torch.tensor([window if cache is None else window[-1:]]), cache)
-        window.append(token := choose(logits[0, -1]))
-        yield token
-        if len(window) > context:
-            window, cache = window[-max(context // 2, 1) :], None
-
-
-def load_decoder(contents: dict[str, Any], vocabulary: int) -> Decoder:
-    """It drops no token, since a capacity would make a token's output depend on the cache."""
-    options = contents[KEY]["config"]
-    router = RouterConfig(
-        **options["router"] | {"capacity_factor": 0, "eval_capacity_factor": None}
-    )
-    decoder = Decoder(ModelConfig(**options["model"]), router, vocabulary)
-    _load_weights(decoder, contents, "decoder.")
-    return decoder
-
-
-def _lm_predictor(contents: dict[str, Any], vocabulary: int) -> Predictor:
-    decoder = load_decoder(contents, vocabulary)
-
-    def predict(tokens: Tensor, cache: Any) -> tuple[Tensor, Any]:
-        return decoder(tokens, cache := cache or {}), cache
-
-    return predict
-
-
-def _finetune_predictor(contents: dict[str, Any], _: int) -> Predictor:
-    from moe_recipes.finetune.model import from_config
-
-    model = from_config(json.loads(contents[KEY]["transformers_config"]))
-    _load_weights(model, contents, "model.")
-
-    def predict(tokens: Tensor, cache: Any) -> tuple[Tensor, Any]:
-        output = model(tokens, cache=cache, use_cache=True)
-        return output.logits, output.cache
-
-    return predict
-
-
-def _load_weights(model: nn.Module, contents: dict[str, Any], prefix: str) -> None:
-    state = contents["state_dict"]
-    model.eval().load_state_dict({name.removeprefix(prefix): state[name] for name in state})
-
-
-_PREDICTORS = {"lm": _lm_predictor, "finetune": _finetune_predictor}
+    return sample(checkpoint, _LOADERS, prompt, length, temperature, seed)

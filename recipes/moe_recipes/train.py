@@ -14,19 +14,9 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
+from moe_recipes.catalog import RECIPES
 from moe_recipes.config import PATHS, Recipe, check_numbers, dotted, quoted
 from moe_recipes.errors import one_line_errors
-from moe_recipes.finetune.config import FinetuneConfig
-from moe_recipes.lm.config import LMConfig
-from moe_recipes.translation.config import TranslationConfig
-from moe_recipes.vision.config import VisionConfig
-
-RECIPES = {
-    "lm": LMConfig,
-    "finetune": FinetuneConfig,
-    "vision": VisionConfig,
-    "translation": TranslationConfig,
-}
 
 for _name, _schema in RECIPES.items():
     ConfigStore.instance().store(f"{_name}_schema", _schema, package="_global_")

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from moe_recipes import cli
 from moe_recipes.corpus.tokenizer import PretrainedTokenizer
-from moe_recipes.report.preferences import preferred_tokens
+from moe_recipes.training.preferences import preferred_tokens
 from tests.recipes.runs import TEXT, command, moe_train, refusal, signalling
 
 transformers = pytest.importorskip("transformers")

@@ -9,8 +9,9 @@ from torch import nn
 from torch.nn import functional as F
 
 from moe_recipes import cli
-from moe_recipes.generate import continuation, load_decoder
+from moe_recipes.corpus.sampling import continuation
 from moe_recipes.lm.model import Decoder, allocate
+from moe_recipes.lm.predictor import load_decoder
 from moe_recipes.train import compose_recipe
 from moe_recipes.training.checkpoint import last_checkpoint, read
 from tests.ranks import run_ranks

@@ -284,7 +284,7 @@ def test_a_bug_on_one_rank_gets_its_traceback(tmp_path):
 def test_a_bug_in_a_command_is_not_taken_for_bad_input():
     """Our own line fails here, but not by a `raise`."""
     with (
-        mock.patch("moe_recipes.generate.read", return_value=None),
+        mock.patch("moe_recipes.corpus.sampling.read", return_value=None),
         pytest.raises(TypeError, match="not subscriptable"),
     ):
         cli.main(["generate", str(SAMPLE)])

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from moe_recipes.report.preferences import preferred_tokens
 from moe_recipes.report.record import MAX_WINDOWS, Record, Window
+from moe_recipes.training.preferences import preferred_tokens
 from moe_recipes.translation import record as translation
 from tests.recipes.runs import TEXT, TINY, moe_train
 

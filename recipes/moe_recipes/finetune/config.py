@@ -16,14 +16,7 @@ class ModelConfig:
 
 @dataclass
 class FinetuneConfig(TrainingConfig):
+    name = "finetune"
+
     data: TextConfig = field(default_factory=TextConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
-
-    def run(self) -> None:
-        from moe_recipes.corpus.tokenizer import require_transformers
-
-        require_transformers()
-        from moe_recipes.finetune.module import FineTuning
-        from moe_recipes.training.run import run
-
-        run(FineTuning, self)

@@ -24,12 +24,8 @@ class ModelConfig:
 
 @dataclass
 class LMConfig(TrainingConfig):
+    name = "lm"
+
     data: DataConfig = field(default_factory=DataConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     router: RouterConfig = field(default_factory=RouterConfig)
-
-    def run(self) -> None:
-        from moe_recipes.lm.module import LanguageModel
-        from moe_recipes.training.run import run
-
-        run(LanguageModel, self)

@@ -7,10 +7,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from moe_recipes.corpus.module import NextTokenModule
+from moe_recipes.corpus.sampling import sample
 from moe_recipes.corpus.tokenizer import PretrainedTokenizer, Tokenizer
-from moe_recipes.generate import generate
 from moe_recipes.lm.config import LMConfig
 from moe_recipes.lm.model import Decoder, allocate
+from moe_recipes.lm.predictor import load_predictor
 from moe_recipes.training.summary import count_parameters
 
 _SAMPLED_UP_TO = 10**8  # Parameters. A sample takes the whole model on one rank's CPU.
@@ -31,4 +32,5 @@ class LanguageModel(NextTokenModule):
 
     def finish(self, folder: Path) -> None:
         if self.trainer.is_global_zero and count_parameters(self) <= _SAMPLED_UP_TO:
-            print(f"A sample:\n\n{generate(folder, seed=self.config.seed)}")
+            text = sample(folder, {self.config.name: load_predictor}, seed=self.config.seed)
+            print(f"A sample:\n\n{text}")

@@ -1,1 +1,1 @@
-"""`moe report`: a callback keeps a record of a run, and the command draws it on one page."""
+"""`moe report`: the record of a run, and the page that draws it."""

@@ -25,7 +25,6 @@ from moe_integrations.lightning import MoEStrategy
 from moe_integrations.parallel.launch import local_size
 from moe_recipes.files import writing
 from moe_recipes.folder import check_folder, claim_folder
-from moe_recipes.report.recorder import Recorder
 from moe_recipes.signals import how_to_resume
 from moe_recipes.training import checkpoint
 from moe_recipes.training.callbacks import Checkpoints, Progress
@@ -33,6 +32,7 @@ from moe_recipes.training.config import TrainingConfig
 from moe_recipes.training.launch import choose_device, default_precision, launch
 from moe_recipes.training.module import RecipeModule
 from moe_recipes.training.optimizer import build_optimizer
+from moe_recipes.training.recorder import Recorder
 from moe_recipes.training.summary import write_summary
 
 

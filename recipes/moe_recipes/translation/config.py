@@ -48,16 +48,10 @@ class AcceleratorConfig:
 
 @dataclass
 class TranslationConfig(Recipe):
+    name = "translation"
+
     data: DataConfig = field(default_factory=DataConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
     accelerator: AcceleratorConfig = field(default_factory=AcceleratorConfig)
-
-    def run(self) -> None:
-        from moe_recipes.setup.command import require_fairseq
-
-        require_fairseq()
-        from moe_recipes.translation.run import run
-
-        run(self)

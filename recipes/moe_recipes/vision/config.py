@@ -26,12 +26,8 @@ class ModelConfig:
 
 @dataclass
 class VisionConfig(TrainingConfig):
+    name = "vision"
+
     data: ImageConfig = field(default_factory=ImageConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     router: RouterConfig = field(default_factory=RouterConfig)
-
-    def run(self) -> None:
-        from moe_recipes.training.run import run
-        from moe_recipes.vision.module import Classifier
-
-        run(Classifier, self)

@@ -10,10 +10,10 @@ import torch
 from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor
 
-from moe_recipes.report.preferences import preferred_tokens
-from moe_recipes.report.probe import probe_for
 from moe_recipes.report.record import Record, Window
 from moe_recipes.training.callbacks import Progress
+from moe_recipes.training.preferences import preferred_tokens
+from moe_recipes.training.probe import probe_for
 
 _WRITE_EVERY_SECONDS = 30
 _SAMPLE_TOKENS = 2**16  # Of rank 0's share of a validation.
