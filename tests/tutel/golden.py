@@ -1,27 +1,28 @@
-"""The cases that Tutel itself produced. They are not part of the repository."""
+"""The cases that Tutel itself produced."""
 
 import json
 from pathlib import Path
 
 import numpy as np
-import pytest
 import torch
 from torch.nn import functional as F
 
 from moe_integrations.tutel import moe_layer
+from tests.samples import SAMPLES
 
-FOLDER = Path(__file__).parents[3] / "shared" / "golden" / "tutel"
-CASES = sorted(path.stem for path in FOLDER.glob("*.json"))
-needs_golden = pytest.mark.skipif(not CASES, reason="Tutel's results are not in ../shared")
+FOLDER = SAMPLES / "tutel"
+_MORE = Path(__file__).parents[3] / "shared" / "golden" / "tutel"  # Larger ones, if it is there.
+CASES = {path.stem: path for folder in (_MORE, FOLDER) for path in sorted(folder.glob("*.json"))}
 
 
 def settings(name):
-    return json.loads((FOLDER / f"{name}.json").read_text())
+    return json.loads(CASES[name].read_text())
 
 
 def arrays(name, rank=0):
     suffix = f".rank{rank}" if settings(name)["world_size"] > 1 else ""
-    return {key: torch.from_numpy(a) for key, a in np.load(FOLDER / f"{name}{suffix}.npz").items()}
+    stored = np.load(CASES[name].with_name(f"{name}{suffix}.npz"))
+    return {key: torch.from_numpy(array) for key, array in stored.items()}
 
 
 def with_prefix(prefix, tensors):

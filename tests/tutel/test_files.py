@@ -13,7 +13,7 @@ from moe_recipes import cli
 from tests.oracle import assert_near
 from tests.ranks import run_ranks
 from tests.tutel import golden
-from tests.tutel.golden import needs_golden, with_prefix
+from tests.tutel.golden import with_prefix
 
 SAVED = {
     "ep2_2experts": 2,
@@ -50,7 +50,6 @@ def loaded_elsewhere(rank, name, ranks, outputs):
     assert_near(layer(given["input"]), given["output"], 1e-5)
 
 
-@needs_golden
 @pytest.mark.parametrize(
     ("name", "ranks"),
     [
@@ -71,7 +70,6 @@ def test_files_load_at_another_world_size_and_come_back_the_same(name, ranks, tm
     assert_equal(files(back, size), files(pattern(name), size))
 
 
-@needs_golden
 @pytest.mark.parametrize("name", ["ep2_2experts", "ep2_sharded_data"])
 def test_gather_and_scatter_write_what_tutel_s_do(name, tmp_path):
     whole, outputs = str(tmp_path / "whole"), str(tmp_path / "new folder" / "{rank}")

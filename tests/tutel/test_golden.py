@@ -10,9 +10,10 @@ from moe_integrations import tutel
 from tests.oracle import assert_near
 from tests.ranks import run_ranks
 from tests.tutel import golden
-from tests.tutel.golden import needs_golden, with_prefix
+from tests.tutel.golden import with_prefix
 
-QUIRK = "top2_bpr_dropless_quirk"
+QUIRK = "top2_bpr_dropless_quirk"  # Tutel drops tokens here, though it is asked not to.
+LOW_LEVEL = ["top1_cf1", "top2_cfneg1.5", "top4_dropless", "top2_bpr_cf0.5", "top2_prescore"]
 
 
 def check(rank, name, fused, changes):
@@ -39,7 +40,6 @@ def check(rank, name, fused, changes):
         assert_near(grad, given[f"grad.{key}"], 1e-5, key)
 
 
-@needs_golden
 @pytest.mark.parametrize("fused", [True, False], ids=["fused", "lambda"])
 @pytest.mark.parametrize("name", [name for name in golden.CASES if name != QUIRK])
 def test_matches_tutel(name, fused):
@@ -47,23 +47,19 @@ def test_matches_tutel(name, fused):
     check(0, name, fused, {}) if ranks == 1 else run_ranks(ranks, check, name, fused, {})
 
 
-@needs_golden
 @pytest.mark.parametrize("parallel_type", ["model", "auto", "adaptive:0", "adaptive:2"])
 def test_every_way_to_move_tokens_matches(parallel_type):
     run_ranks(4, check, "ep4_sharded_top2", True, {"parallel_type": parallel_type, "use_2dh": True})
 
 
-@needs_golden
 def test_dropless_with_batch_priority_drops_nothing():
-    layer, dropless = golden.build(QUIRK), golden.arrays("top2_dropless")
+    layer = golden.build("top2_dropless", batch_prioritized_routing=True)
+    dropless = golden.arrays("top2_dropless")
     layer.load_state_dict(with_prefix("state.", dropless))
     assert_near(layer(dropless["input"]), dropless["output"], 1e-5)
 
 
-@needs_golden
-@pytest.mark.parametrize(
-    "name", ["top1_cf1", "top2_cfneg1.5", "top4_dropless", "top2_bpr_cf0.5", "top2_prescore"]
-)
+@pytest.mark.parametrize("name", [name for name in LOW_LEVEL if name in golden.CASES])
 def test_the_low_level_functions_make_the_same_layer(name):
     case, given, layer = golden.settings(name), golden.arrays(name), golden.build(name)
     gate, after = layer.gates[0], layer.is_postscore
