@@ -56,16 +56,22 @@ class MLP(nn.Module):
         if isinstance(self.activation, str) and not drops_out and not spelt_out():
             return expert_mlp(x, weights, plan, parameters, self.activation, self.backend)
 
-        w_in, w_out, bias_in, bias_out = parameters
-        pre = grouped_mm(gather(x, plan, self.backend), w_in, plan.offsets, bias_in, self.backend)
-        hidden = F.dropout(self._activate(pre), self.dropout, self.training).to(x.dtype)
-        rows = grouped_mm(hidden, w_out, plan.offsets, bias_out, self.backend)
+        rows = unfused_rows(x, plan, parameters, self._activate, self.backend)
         return combine(rows, plan, weights, backend=self.backend)
 
     def _activate(self, pre: Tensor) -> Tensor:
-        if isinstance(self.activation, str):
-            return ACTIVATIONS[self.activation].forward(pre)
-        return self.activation(pre)
+        given = self.activation
+        hidden = ACTIVATIONS[given].forward(pre) if isinstance(given, str) else given(pre)
+        return F.dropout(hidden, self.dropout, self.training)
+
+
+def unfused_rows(
+    x: Tensor, plan: Plan, parameters: MLPParameters, activate: Callable[..., Tensor], backend: str
+) -> Tensor:
+    """x [T, D] -> [rows, D_out], each assignment's result before weighting, for any activation."""
+    w_in, w_out, bias_in, bias_out = parameters
+    pre = grouped_mm(gather(x, plan, backend), w_in, plan.offsets, bias_in, backend)
+    return grouped_mm(activate(pre).to(x.dtype), w_out, plan.offsets, bias_out, backend)
 
 
 def plan_of_rows(rows: Tensor, offsets: Tensor) -> Plan:

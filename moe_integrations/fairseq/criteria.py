@@ -7,17 +7,16 @@ import math
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from fairseq.criterions import cross_entropy, register_criterion
 from fairseq.criterions import label_smoothed_cross_entropy as smoothed
 from fairseq.logging import metrics
 from torch import Tensor, nn
 
 from moe_integrations._patching import Stock
-from moe_integrations.fairseq import log_keys
-from moe_integrations.fairseq.layer import moe_layers
-from moe_integrations.fairseq.log_keys import total
+from moe_integrations.collectives.mirrored import sum_over_ranks
+from moe_integrations.fairseq.layer import MoELayer, moe_layers
 from moe_integrations.layer.aux_loss import add_aux_loss
+from moe_integrations.layer.observe import routing_stats
 
 Outputs = list[dict[str, Any]]
 
@@ -29,7 +28,7 @@ def call_with_aux_loss(_: object, stock: Stock, *args: Any, **kwargs: Any) -> An
     loss, sample_size, logging_output = stock(*args, **kwargs)
     if torch.is_grad_enabled():
         loss = loss + _summed_aux_loss(model, sample_size, loss.device)
-    return loss, sample_size, logging_output | log_keys.batch_sums(layers, sample_size)
+    return loss, sample_size, logging_output | _batch_sums(layers, sample_size)
 
 
 def _summed_aux_loss(model: nn.Module, sample_size: Any, device: torch.device) -> Tensor:
@@ -43,20 +42,13 @@ def _summed_aux_loss(model: nn.Module, sample_size: Any, device: torch.device) -
         aux = -weight * (aux / weight).clamp(min=1e-20).log()
     size = torch.as_tensor(sample_size, device=device).float() * (not layer.idle)
     if layer.placement is not None:
-        dist.all_reduce(size, group=layer.placement.group("all"))
-        size /= len(layer.placement.ranks)
+        size = sum_over_ranks(size, layer.placement.group("all"), len(layer.placement.ranks))
     return aux * size
 
 
-def log_routing(_: object, stock: Stock, logging_outputs: Outputs, criterion: Any) -> None:
-    stock(logging_outputs, criterion)
-    if total(logging_outputs, "moe_size"):
-        log_keys.log(logging_outputs)
-
-
 def _reduce_metrics(outputs: Outputs) -> None:
-    size = total(outputs, "sample_size")
-    inner_loss = total(outputs, "loss") / size / math.log(2)
+    size = _total(outputs, "sample_size")
+    inner_loss = _total(outputs, "loss") / size / math.log(2)
     metrics.log_scalar("inner_loss", inner_loss, size, round=3)
     whole = [
         o | {"loss": o["loss"] + o["moe_losses"][0]} if "moe_losses" in o else o for o in outputs
@@ -68,9 +60,7 @@ def _reduce_metrics(outputs: Outputs) -> None:
 class MoECrossEntropyCriterion(cross_entropy.CrossEntropyCriterion):
     @staticmethod
     def reduce_metrics(logging_outputs: Outputs) -> None:
-        _reduce_metrics(
-            [output | {"nll_loss": output.get("loss", 0)} for output in logging_outputs]
-        )
+        _reduce_metrics([one | {"nll_loss": one.get("loss", 0)} for one in logging_outputs])
 
 
 @register_criterion(
@@ -78,3 +68,67 @@ class MoECrossEntropyCriterion(cross_entropy.CrossEntropyCriterion):
 )
 class MoELabelSmoothedCrossEntropyCriterion(smoothed.LabelSmoothedCrossEntropyCriterion):
     reduce_metrics = staticmethod(_reduce_metrics)
+
+
+# The `moe` branch's log keys. A batch gives sums, which fairseq adds up over the ranks.
+
+_BY_CHOICE = (
+    "overflow_expert{}",
+    "expert{}_balance_top",
+    "expert{}_balance_bottom",
+    "unused_expert{}_count",
+)
+
+
+def _batch_sums(layers: list[MoELayer], sample_size: Any) -> dict[str, Any]:
+    """Entries for a criterion's logging output, about this rank's last batch."""
+    config = layers[0].config
+    stats = [routing_stats(layer).get("") for layer in layers]  # LayerDrop may have skipped some.
+    if not (seen := [entry for entry in stats if entry is not None]):
+        return {}
+    gate = torch.stack([entry["losses"]["balance"] for entry in seen]).sum()
+    if config.moe_gate_loss_combine_method == "average":
+        gate = gate / len(layers)
+    if config.moe_gate_loss_transform == "neg_log":
+        gate = -gate.clamp(min=1e-20).log()
+    z = sum(entry["losses"].get("z", 0) for entry in seen)
+    entropy = torch.stack([entry["entropy"] for entry in seen]).mean()
+    auxiliary = config.moe_gate_loss_wt * gate + config.moe_z_loss_wt * z
+    sums = {
+        "moe_size": sample_size,
+        "moe_losses": torch.stack([auxiliary, gate, entropy]) * sample_size,
+        "moe_batches": 1,
+    }
+    if choices := [layer.choices for layer in layers if layer.choices is not None]:
+        sums["moe_choices"] = _by_choice(*torch.stack(choices).double().unbind(1))
+    if config.record_a2a_perf_stats:
+        sums["moe_exchange_ms"] = 1e3 * sum(one.exchange_seconds for one in layers) / len(layers)
+    return sums
+
+
+def _by_choice(made: Tensor, dropped: Tensor) -> Tensor:
+    """Counts [layers, choices, E] -> [choices, 4], the mean over layers of `_BY_CHOICE`."""
+    total = made.sum(-1, keepdim=True).clamp(min=1)
+    shares, fifth = (100 * made / total).sort(-1).values, math.ceil(made.shape[-1] / 5)
+    columns = (100 * dropped / total, shares[..., -fifth:], shares[..., :fifth], made == 0)
+    return torch.stack([column.sum(-1) for column in columns], -1).mean(0)
+
+
+def _total(outputs: Outputs, key: str) -> Any:
+    return sum(output.get(key, 0) for output in outputs)
+
+
+def log_routing(_: object, stock: Stock, outputs: Outputs, criterion: Any) -> None:
+    stock(outputs, criterion)
+    size, batches = _total(outputs, "moe_size"), _total(outputs, "moe_batches")
+    if not size:
+        return
+    _, gate, entropy = (_total(outputs, "moe_losses") / size).tolist()
+    metrics.log_scalar("moe_gate_loss", gate, size, round=8)
+    metrics.log_scalar("entropy_gating", entropy, size, round=3)
+    if torch.is_tensor(choices := _total(outputs, "moe_choices")):
+        for choice, values in enumerate((choices / batches).tolist(), start=1):
+            for key, value in zip(_BY_CHOICE, values, strict=True):
+                metrics.log_scalar(key.format(choice), value, batches, round=3)
+    if milliseconds := _total(outputs, "moe_exchange_ms"):
+        metrics.log_scalar("all_to_all_cpu_time_ms", milliseconds / batches, batches, round=3)

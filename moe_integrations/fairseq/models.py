@@ -1,6 +1,7 @@
 """`transformer_moe` and `transformer_lm_moe`, each in all the sizes of its stock model."""
 
 import copy
+import functools
 from argparse import ArgumentParser
 from dataclasses import dataclass
 from typing import Any
@@ -11,17 +12,54 @@ from fairseq.dataclass.utils import gen_parser_from_dataclass
 from fairseq.models.transformer import TransformerModel
 from fairseq.models.transformer_lm import TransformerLanguageModel, TransformerLanguageModelConfig
 from fairseq.modules.checkpoint_activations import checkpoint_wrapper
-from torch import nn
+from fairseq.modules.transformer_layer import (
+    TransformerDecoderLayerBase,
+    TransformerEncoderLayerBase,
+)
+from torch import Tensor, nn
 
+from moe_backends._torch import PlainLoading
 from moe_integrations._patching import Around, Stock, patch
 from moe_integrations.collectives.groups import size_of
-from moe_integrations.fairseq.blocks import DecoderBlock, EncoderBlock
 from moe_integrations.fairseq.config import MoEConfig, Refused, flag, read_config
 from moe_integrations.fairseq.layer import MoELayer, tag_experts
 from moe_integrations.parallel.start import materialize
 
 _NOT_FOR_EXPERTS = ("base_layers", "quant_noise_pq", "scale_fc")
 _FUSED_ACTIVATIONS = {"relu": "relu", "gelu": "gelu", "swish": "silu"}
+
+
+class _Block(nn.Module):
+    """fairseq computes fc2(dropout(activation(fc1(x)))). Here the MoE is fc2, and does it all."""
+
+    moe_layer: MoELayer
+
+    def replace_feed_forward(self, layer: MoELayer) -> None:
+        self.fc1 = self.activation_fn = self.activation_dropout_module = self.fc2 = nn.Identity()
+        self.moe_layer = layer
+
+    def _stock_forward(self, padding: Tensor | None, *args: Any, **kwargs: Any) -> Any:
+        if not hasattr(self, "moe_layer"):
+            return super().forward(*args, **kwargs)
+        with patch(self, fc2=functools.partial(self.moe_layer, padding=padding)):
+            return super().forward(*args, **kwargs)
+
+
+class EncoderBlock(PlainLoading, _Block, TransformerEncoderLayerBase):
+    """0.12.2 keeps an unused copy of each weight for a fast path. DDP would wait for them."""
+
+    def __init__(self, cfg: Any) -> None:
+        super().__init__(cfg)
+        for name, _ in list(self.named_parameters(recurse=False)):
+            delattr(self, name)
+
+    def forward(self, x: Tensor, encoder_padding_mask: Tensor | None, **kwargs: Any) -> Any:
+        return self._stock_forward(encoder_padding_mask, x, encoder_padding_mask, **kwargs)
+
+
+class DecoderBlock(_Block, TransformerDecoderLayerBase):
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._stock_forward(kwargs.get("self_attn_padding_mask"), *args, **kwargs)
 
 
 class WithExperts:

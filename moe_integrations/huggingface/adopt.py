@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 
 from moe_integrations._patching import Around, patch
 from moe_integrations.collectives.dtensors import is_dtensor
-from moe_integrations.huggingface import aux_loss, initialization, lora, methods, modalities
+from moe_integrations.huggingface import aux_loss, lora, methods
 from moe_integrations.huggingface.experts import is_experts
 from moe_integrations.huggingface.layer import IMPLEMENTATION, ExpertsLayer, layer_of
 from moe_integrations.layer.base import ShardableLayer, layers_in
@@ -34,14 +34,15 @@ def adopt(model: nn.Module) -> None:
     for part in pretrained.values():
         if layers_in(part, ShardableLayer):
             patch(part, save_pretrained=Around(methods.save_pretrained))
-            patch(part, _init_weights=Around(initialization.init_weights))
+            patch(part, _init_weights=Around(methods.init_weights))
             if hasattr(part, "generate"):
                 patch(part, generate=Around(methods.generate))
             aux_loss.cover_all_ranks(part)
     for module in model.modules():
         if hasattr(type(module), "create_or_update_model_card"):  # PEFT need not be installed.
             patch(module, save_pretrained=Around(methods.save_adapters))
-    modalities.keep_in_step(model)
+        if {"text_moe", "vision_moe"} <= dict(module.named_children()).keys():
+            patch(module, forward=Around(methods.text_and_vision_forward))
 
 
 def require_experts(pretrained: dict[str, PreTrainedModel]) -> None:

@@ -2,37 +2,36 @@
 
 import inspect
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from moe_backends._torch import hooks_of
 from moe_backends.records import widest_dtype
-from moe_integrations._patching import Around, patch
-from moe_integrations.collectives.mirrored import mirrored
+from moe_integrations._patching import Around, Stock, patch
+from moe_integrations.collectives.mirrored import sum_over_ranks
 from moe_integrations.exchange.placement import Placement
 from moe_integrations.parallel.tensors import sharded_layers
+from moe_integrations.routing.balance import Balance
 
 _FUNCTION = "load_balancing_loss_func"  # Each model's file has its own copy, under this name.
-_COVERED = "_balance_loss_covered_all_ranks"  # An attribute of the model, from a call to its hook.
+_COVERED = "_balance_loss_covered_all_ranks"  # A call leaves this on the model, for its hook.
 
 
 def cover_all_ranks(model: nn.Module) -> None:
-    """Safe to repeat."""
+    """From now on the model's balance loss counts all ranks' tokens. It is safe to repeat."""
     if _homes_of_loss(model):
         patch(model, forward=Around(_forward))
     if _warn_of_one_rank not in hooks_of(model):
         model.register_forward_hook(_warn_of_one_rank)
 
 
-def _forward(model: nn.Module, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _forward(model: nn.Module, stock: Stock, *args: Any, **kwargs: Any) -> Any:
     """Without gradients the loss stays this rank's, as an `MoE`'s does."""
     sharded: list[Any] = sharded_layers(model) if torch.is_grad_enabled() else []
     if not sharded:
-        return own(*args, **kwargs)
+        return stock(*args, **kwargs)
     first, placement = sharded[0]
 
     def loss(gate_logits: Any, *rest: Any, **named: Any) -> Tensor | int:
@@ -48,7 +47,7 @@ def _forward(model: nn.Module, own: Callable[..., Any], *args: Any, **kwargs: An
         return _loss_of_all_ranks(placement, first.idle, gate_logits, *rest, **named)
 
     with patch(*_homes_of_loss(model), **{_FUNCTION: loss}):
-        return own(*args, **kwargs)
+        return stock(*args, **kwargs)
 
 
 def _homes_of_loss(model: nn.Module) -> set[object]:
@@ -93,12 +92,8 @@ def _loss_of_all_ranks(
         chosen = torch.zeros_like(probs).scatter_(1, probs.topk(top_k).indices, 1)
         parts = (part.where(real, 0).sum(0, dtype=sums.dtype) for part in (chosen, probs, real))
         sums = sums + torch.cat(list(parts))
-
-    def added_up(values: Tensor) -> Tensor:
-        total = values.clone()
-        dist.all_reduce(total, group=placement.group("all"))
-        return total / placement.tensor_parallel
-
-    # The gradient is added up too, because each rank may give its loss another weight.
-    counts, probs, rows = mirrored(sums, added_up, added_up).split([num_experts, num_experts, 1])
-    return (num_experts * counts @ probs / rows[0].clamp(min=1).square()).float()
+    sums = sum_over_ranks(sums, placement.group("all"), placement.tensor_parallel)
+    counts, probs, rows = sums.split([num_experts, num_experts, 1])
+    # Our formula divides the counts by their sum, and transformers does not: the weight undoes it.
+    weight: Any = counts.detach().sum()
+    return (Balance().formula(counts, probs, 1, weight) / rows[0].clamp(min=1).square()).float()

@@ -10,12 +10,11 @@ from moe_backends.records import parameters_as
 from moe_integrations.collectives.mirrored import mirrored
 from moe_integrations.collectives.slices import Slices
 from moe_integrations.experts.cuts import Cut
-from moe_integrations.experts.mlp import for_slices
+from moe_integrations.experts.mlp import for_slices, unfused_rows
 from moe_integrations.huggingface.activations import fused_activation, warn_of_slow_path
 from moe_integrations.ops.expert_mlp import expert_mlp
-from moe_integrations.ops.grouped import grouped_mm
 from moe_integrations.ops.library import spelt_out
-from moe_integrations.ops.tokens import combine, gather
+from moe_integrations.ops.tokens import combine
 
 
 def is_experts(module: nn.Module) -> bool:
@@ -58,10 +57,8 @@ def compute(
     if (activation := _fused_activation(experts)) is not None:
         return expert_mlp(x, weights, plan, parameters, activation, "auto")
 
-    w_in, w_out, bias_in, bias_out = parameters
-    pre = grouped_mm(gather(x, plan, "auto"), w_in, plan.offsets, bias_in, "auto")
-    hidden = experts._apply_gate(pre) if experts.has_gate else experts.act_fn(pre)
-    rows = grouped_mm(hidden.to(x.dtype), w_out, plan.offsets, bias_out, "auto")
+    activate = experts._apply_gate if experts.has_gate else experts.act_fn
+    rows = unfused_rows(x, plan, parameters, activate, "auto")
     if _has_norm(experts):
         row_numbers = torch.arange(rows.shape[0], device=rows.device)
         ids = torch.bucketize(row_numbers, plan.offsets[1:-1], right=True)

@@ -4,13 +4,12 @@ The adapters stay whole on every rank, so they train, save and load as dense wei
 applies the part that belongs to its own experts.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from moe_integrations._patching import Around, patch
+from moe_integrations._patching import Around, Stock, patch
 from moe_integrations.huggingface.experts import scale_gradient
 from moe_integrations.huggingface.layer import ExpertsLayer
 from moe_integrations.parallel.gradients import GradientSync
@@ -35,11 +34,9 @@ def follow_shard(adapter: Any) -> None:
     patch(adapter, unload_and_optionally_merge_module=Around(_unload))
 
 
-def _own_factors(
-    adapter: Any, whole: Callable[[str], tuple[Tensor, Tensor, float]], name: str
-) -> tuple[Tensor, Tensor, float]:
+def _own_factors(adapter: Any, stock: Stock, name: str) -> tuple[Tensor, Tensor, float]:
     """[E, rows, r] and [E, r, columns], cut as the weight [E, rows, columns] is."""
-    *factors, scaling = whole(name)
+    *factors, scaling = stock(name)
     layer = adapter.get_base_layer().moe_layer
     if (cut := layer.cuts.get(adapter.parameter_name)) is None:
         return factors[0], factors[1], scaling
@@ -60,7 +57,7 @@ def _own_delta(adapter: Any, _: object, name: str) -> Tensor:
     return scaling * left @ right
 
 
-def _unload(adapter: Any, unload: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    experts = unload(*args, **kwargs)
+def _unload(adapter: Any, stock: Stock, *args: Any, **kwargs: Any) -> Any:
+    experts = stock(*args, **kwargs)
     experts.moe_layer.adapters = []
     return experts

@@ -1,41 +1,42 @@
-"""What `generate` and `save_pretrained` do once a model is sharded."""
+"""What a model's methods do once it is sharded. Each gets the model's own method as `stock`."""
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from moe_integrations._patching import patch
-from moe_integrations.collectives.dtensors import is_dtensor
+from moe_integrations._patching import Stock, patch
+from moe_integrations.collectives.dtensors import distributed_like, is_dtensor, whole
 from moe_integrations.collectives.groups import failing_together
-from moe_integrations.experts.cuts import Part
+from moe_integrations.experts.cuts import Cut, Part
+from moe_integrations.huggingface.layer import layer_of
 from moe_integrations.layer.shard_state import SHARD_KEY
 from moe_integrations.parallel.serve import serve_experts
 from moe_integrations.parallel.state import full_state_dict, gathered_part, model_state
 from moe_integrations.parallel.tensors import held_experts, sharded_layers
 
 
-def generate(model: Any, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def generate(model: Any, stock: Stock, *args: Any, **kwargs: Any) -> Any:
     """Collective, unless inside `serve_experts`. A rank that has finished serves the others."""
     if not sharded_layers(model):
-        return own(*args, **kwargs)
-    draft = inspect.signature(own).bind(*args, **kwargs).arguments.get("assistant_model")
+        return stock(*args, **kwargs)
+    draft = inspect.signature(stock).bind(*args, **kwargs).arguments.get("assistant_model")
     with serve_experts(model), contextlib.nullcontext() if draft is None else serve_experts(draft):
         # Under FSDP2, transformers would keep the ranks in step by a collective of its own.
-        return own(*args, **kwargs | {"synced_gpus": False})
+        return stock(*args, **kwargs | {"synced_gpus": False})
 
 
-def save_pretrained(model: Any, own: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+def save_pretrained(model: Any, stock: Stock, *args: Any, **kwargs: Any) -> None:
     """Collective, unless it is given a `state_dict`. Rank 0 writes the folder of one process."""
-    sharded, call = sharded_layers(model), inspect.signature(own).bind(*args, **kwargs)
+    sharded, call = sharded_layers(model), inspect.signature(stock).bind(*args, **kwargs)
     given = call.arguments.get("state_dict")
     _require_whole(given)
     if given is not None or not sharded:
         with _looking_whole(model):
-            own(*args, **kwargs)
+            stock(*args, **kwargs)
         return
     placement, full = sharded[0][1], full_state_dict(model)
     with failing_together(placement.group("all")):
@@ -43,21 +44,21 @@ def save_pretrained(model: Any, own: Callable[..., Any], *args: Any, **kwargs: A
             call.arguments["state_dict"] = _tied_as_in(model, full)
             # transformers writes on the world's rank 0, which a mesh need not hold.
             with _looking_whole(model), patch(model, should_save_on_this_rank=bool):
-                own(*call.args, **call.kwargs)
+                stock(*call.args, **call.kwargs)
 
 
-def save_adapters(model: Any, own: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+def save_adapters(model: Any, stock: Stock, *args: Any, **kwargs: Any) -> None:
     """PEFT's `save_pretrained`. It is like the one above if an adapter holds sharded experts."""
     state, held, sharded = model_state(model), held_experts(model), sharded_layers(model)
     adapters = {n: t for n, t in state.items() if model.peft_config.keys() & n.split(".")}
     if not any(id(tensor) in held for tensor in adapters.values()):
-        own(*args, **kwargs)
+        stock(*args, **kwargs)
         return
 
     def write(full: dict[str, Any]) -> None:
         # PEFT looks up every key of a module's state, so SHARD_KEY must not be among them.
         with patch(*(layer for layer, _ in sharded), part=Part()):
-            own(*args, **kwargs | {"state_dict": full})
+            stock(*args, **kwargs | {"state_dict": full})
 
     if (given := kwargs.get("state_dict")) is not None:
         _require_whole(given)
@@ -98,3 +99,54 @@ def _looking_whole(model: nn.Module) -> Iterator[None]:
                     module.register_parameter(name, whole)
                     stack.callback(module.register_parameter, name, parameter)
         yield
+
+
+@torch.no_grad()
+def init_weights(_: object, stock: Stock, module: nn.Module) -> None:
+    """Draws one layer's experts whole, as one process would, and keeps this rank's part.
+
+    Under FSDP2 it is a collective.
+    """
+    with contextlib.ExitStack() as stack:
+        for experts in (module, *module.children()):  # Some blocks draw their children's weights.
+            if (layer := layer_of(experts)) is None:
+                continue
+            for name, cut in layer.cuts.items():
+                parameter = experts.get_parameter(name)
+                if not (parameter.is_meta or getattr(parameter, "_is_hf_initialized", False)):
+                    stack.enter_context(_drawn_whole(experts, name, cut, layer.part))
+        stock(module)
+
+
+@contextlib.contextmanager
+def _drawn_whole(experts: nn.Module, name: str, cut: Cut, part: Part) -> Iterator[None]:
+    parameter = experts.get_parameter(name)
+    before = whole(parameter)
+    full = before.new_zeros(cut.shape)
+    for in_full, in_local in cut.boxes(part):
+        full[in_full] = before[in_local]
+    experts.register_parameter(name, nn.Parameter(full))
+    try:
+        yield
+        parameter.copy_(distributed_like(parameter, cut.take(experts.get_parameter(name), part)))
+    finally:
+        experts.register_parameter(name, parameter)
+
+
+def text_and_vision_forward(
+    block: Any, stock: Stock, hidden_states: Tensor, moe_mm_token_type_ids: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Collective. For a block with experts for text and others for images, as in ERNIE 4.5 VL.
+
+    Its own forward skips the latter in a batch of text. If another rank needs them, this one calls
+    them with no tokens.
+    """
+    layers, kinds = sharded_layers(block.vision_moe), moe_mm_token_type_ids
+    if not layers:
+        return stock(hidden_states, kinds)
+    has_images = kinds is not None and bool(kinds.any())
+    any_has_images = layers[0][0].exchange.most_tokens(hidden_states.new_empty(int(has_images)))
+    y, logits = stock(hidden_states, kinds)
+    if any_has_images and not has_images:
+        y = y + block.vision_moe(hidden_states.flatten()[:0])[0].sum()
+    return y, logits

@@ -38,6 +38,16 @@ def routing_stats(model: nn.Module) -> dict[str, dict[str, Any]]:
     return stats
 
 
+def last_aux_loss(model: nn.Module) -> Tensor | None:
+    """The detached sum of the weighted auxiliary losses of each layer's last call, for a log."""
+    layers, total = layers_in(model, MoE), None
+    for name, stats in routing_stats(model).items():
+        layer, losses = layers[name], stats["losses"]
+        own = layer.balance_weight * losses["balance"] + layer.z_weight * losses.get("z", 0)
+        total = own if total is None else total + own
+    return total
+
+
 @contextlib.contextmanager
 def record_routing(model: nn.Module) -> Iterator[dict[str, list[Tensor]]]:
     """Collects each layer's ids [T, k], one entry a call, by layer name, for `routing=`."""

@@ -41,13 +41,11 @@ class EvenLoader:
 
     def __init__(self, loader: Any, filled: bool) -> None:
         lengths = from_every_rank(sized_len(loader), None)
-        require_same(
-            "whether the loader has a length", dict(enumerate(n is not None for n in lengths))
-        )
+        has_length = {rank: length is not None for rank, length in enumerate(lengths)}
+        require_same("whether the loader has a length", has_length)
         # A stream may be wrong about its length, and a resumed loader starts in the middle.
-        trusted = None not in lengths and not (
-            has_iterable_dataset(loader) or hasattr(loader, "state_dict")
-        )
+        may_be_wrong = has_iterable_dataset(loader) or hasattr(loader, "state_dict")
+        trusted = None not in lengths and not may_be_wrong
         lent = None
         if filled and trusted and any(lengths) and not all(lengths):
             lent = lend([next(iter(loader))] if len(loader) else None, None)
@@ -79,7 +77,7 @@ class EvenLoader:
         return max(filter(None, self.rank_lengths), default=0)
 
     def __getattr__(self, name: str) -> Any:
-        if name == "_loader":  # While being copied.
+        if name == "_loader":  # It is missing while a copy is being made.
             raise AttributeError(name)
         return getattr(self._loader, name)
 
@@ -98,7 +96,7 @@ class _StatefulEvenLoader(EvenLoader):
 
 
 def evened(loader: Any, filled: bool) -> EvenLoader:
-    """Collective."""
+    """Collective. Wraps `loader` in an `EvenLoader`, once."""
     if isinstance(loader, EvenLoader):  # A CombinedLoader keeps the wrappers of an earlier run.
         loader = loader._loader
     return (_StatefulEvenLoader if hasattr(loader, "state_dict") else EvenLoader)(loader, filled)

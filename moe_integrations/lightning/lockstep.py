@@ -16,17 +16,15 @@ from lightning.pytorch.callbacks import ProgressBar
 from moe_backends._torch import tree_leaves, tree_map_only
 from moe_backends.records import widest_dtype
 from moe_integrations._patching import patch
-from moe_integrations.collectives.dtensors import is_dtensor
 from moe_integrations.collectives.groups import device_of, from_every_rank
 from moe_integrations.layer.base import layers_in
 from moe_integrations.layer.moe import MoE
 from moe_integrations.lightning.loaders import Filler
 from moe_integrations.lightning.metrics import StepLogs, metrics_of_any_ranks, metrics_unchanged
 from moe_integrations.optim.base import replicas_agree
-from moe_integrations.parallel.fingerprint import fingerprints
+from moe_integrations.parallel.fingerprint import find_wrong_weight
 from moe_integrations.parallel.layout import Layout
 from moe_integrations.parallel.serve import serve_experts
-from moe_integrations.parallel.tensors import held_experts
 from moe_integrations.parallel.uneven import filler_step, rows_in
 
 _STAGES = ("train", "validation", "test")
@@ -54,7 +52,7 @@ class Lockstep(pl.Callback):
 
     @contextlib.contextmanager
     def attached(self) -> Iterator[None]:
-        """Gets in at the places where Lightning has no hook."""
+        """Inside, the places where Lightning has no hook are patched."""
         trainer, module = self._trainer, self._module
         plugin, signals = trainer.precision_plugin, trainer._signal_connector
         convert, log = plugin.convert_input, torch.compiler.disable(self._logs.log)
@@ -80,7 +78,7 @@ class Lockstep(pl.Callback):
         self._wait_for_all()
 
     def _begin(self, marked: Any) -> Any:
-        """Collective. The first that happens to a batch."""
+        """Collective. It sees a batch before any hook does, and starts to add up the counts."""
         if self._trainer.predicting:
             return marked
         marks = [isinstance(leaf, Filler) for leaf in tree_leaves(marked) if leaf is not None]
@@ -120,9 +118,8 @@ class Lockstep(pl.Callback):
     def _hide_batch_from_hooks(self) -> None:
         names = [f"on_{stage}_batch_{edge}" for stage in _STAGES[1:] for edge in ("start", "end")]
         silent = dict.fromkeys(names, lambda *_, **__: None)
-        for callback in self._trainer.callbacks:
-            if not isinstance(callback, ProgressBar | Lockstep):
-                self._batch.enter_context(patch(callback, **silent))
+        others = (c for c in self._trainer.callbacks if not isinstance(c, ProgressBar | Lockstep))
+        self._batch.enter_context(patch(*others, **silent))
         starts = {name: hook for name, hook in silent.items() if name.endswith("start")}
         self._batch.enter_context(patch(self._module, **starts))
 
@@ -138,7 +135,7 @@ class Lockstep(pl.Callback):
         return [signal for _, signal in messages if signal is not None]
 
     def on_train_batch_end(self, *_: Any) -> None:
-        """Before the other callbacks, which may read this step's logs or save its buffers."""
+        """It runs before the other callbacks, which may read the logs or save the buffers."""
         self._step.close()
         self._meet()
 
@@ -164,14 +161,12 @@ class Lockstep(pl.Callback):
     def _look_for_drift(self) -> None:
         """Collective. Code that reads one rank's expert gradients makes dense copies differ."""
         step = self._trainer.global_step
-        if step < self._next_drift_check or self._trainer.strategy._ddp_comm_hook:  # Local SGD.
-            return
+        if step < self._next_drift_check or self._trainer.strategy._ddp_comm_hook:
+            return  # A hook may let the copies differ on purpose, as local SGD does.
         if not replicas_agree(self._trainer.optimizers):
             return
-        self._next_drift_check, held = 2 * step, held_experts(self._module)
-        dense = (p for p in self._module.parameters() if id(p) not in held and not is_dtensor(p))
-        sums = fingerprints(dense)
-        if any(theirs != sums for theirs in from_every_rank(sums, None)):
+        self._next_drift_check = 2 * step
+        if find_wrong_weight(self._module, with_experts=False):
             raise ValueError(
                 "The dense weights differ between ranks. torch's clip_grad_norm_ sees only one "
                 "rank's experts; use self.clip_gradients or moe_integrations.clip_grad_norm_"
@@ -211,7 +206,7 @@ class Lockstep(pl.Callback):
     on_validation_epoch_end = on_test_epoch_end = on_predict_epoch_end = _stop_serving  # type: ignore[assignment]
 
     def on_exception(self, _: pl.Trainer, __: pl.LightningModule, exception: BaseException) -> None:
-        """Tells the ranks that are waiting to be served."""
+        """Ends the batch and the serving, which tells the other ranks of the error."""
         self._wait_for_all = None
         for stack in (self._step, self._batch, self._serving):
             stack.__exit__(type(exception), exception, exception.__traceback__)
@@ -229,7 +224,7 @@ def weighted_later(
 
 
 def _rows_in(batch: Any) -> int:
-    """For the means of logs. A batch with nothing to count, such as a number, counts as one row."""
+    """A batch's weight in the means of logs. One with no rows, such as a number, counts as 1."""
     try:
         return rows_in(batch)
     except ValueError:

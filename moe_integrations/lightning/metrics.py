@@ -21,6 +21,7 @@ from moe_integrations._patching import patch
 from moe_integrations.collectives.groups import from_every_rank
 
 _LOG = inspect.signature(pl.LightningModule.log)
+_NOT_MERGED = ("rank_zero_only", "enable_graph", "sync_dist_group")  # These log at once.
 
 
 class Entry(NamedTuple):
@@ -42,9 +43,7 @@ class StepLogs:
 
     def __init__(self, module: pl.LightningModule) -> None:
         self._module, self._log = module, module.log
-        self._metric_names = {
-            id(m): name for name, m in module.named_modules() if isinstance(m, Metric)
-        }
+        self._metric_names = {id(m): name for name, m in _metrics_in(module).items()}
         self._held: list[tuple[str, dict[str, Any]]] = []
         self.rows: int | None = None  # Of the batch that is running, or None between batches.
 
@@ -52,18 +51,9 @@ class StepLogs:
         """Stands in for `LightningModule.log`."""
         options = dict(_LOG.bind(None, *arguments, **keywords).arguments)
         value, hook = options["value"], self._module._current_fx_name
-        is_number = isinstance(value, int | float) or (
-            isinstance(value, Tensor) and value.numel() == 1
-        )
-        as_it_is = any(
-            options.get(key) for key in ("rank_zero_only", "enable_graph", "sync_dist_group")
-        )
-        if (
-            self.rows is None
-            or not hook
-            or as_it_is
-            or not (is_number or id(value) in self._metric_names)
-        ):
+        is_number = value.numel() == 1 if torch.is_tensor(value) else isinstance(value, int | float)
+        can_merge = is_number or id(value) in self._metric_names
+        if self.rows is None or not hook or not can_merge or any(map(options.get, _NOT_MERGED)):
             if not (self.rows == 0 and options.get("rank_zero_only")):  # A filler has no rows.
                 self._log(*arguments, **keywords)
             return
@@ -110,9 +100,8 @@ class StepLogs:
             self._log(first.name, metric, batch_size=batch_size, **first.options)
             return
         values: list[Any] = [entry.value for entry in entries]
-        if reduce := {"sum": sum, "max": max, "min": min}.get(
-            first.options.get("reduce_fx", "").lower()
-        ):
+        reductions = {"sum": sum, "max": max, "min": min}
+        if reduce := reductions.get(first.options.get("reduce_fx", "").lower()):
             value = reduce(values)  # type: ignore[operator]
         else:
             pairs = zip(values, entries, strict=True)
@@ -123,24 +112,23 @@ class StepLogs:
         self._log(first.name, merged, batch_size=batch_size, **reduced)
 
 
-def _metrics_in(module: nn.Module) -> list[Metric]:
-    return [child for child in module.modules() if isinstance(child, Metric)]
+def _metrics_in(module: nn.Module) -> dict[str, Metric]:
+    return {name: child for name, child in module.named_modules() if isinstance(child, Metric)}
 
 
 @contextlib.contextmanager
 def metrics_unchanged(module: nn.Module) -> Iterator[None]:
     """Inside, every torchmetrics object works on a copy of its state."""
     with contextlib.ExitStack() as stack:
-        for metric in _metrics_in(module):
-            state = {
+        for metric in _metrics_in(module).values():
+            state: dict[str, Any] = {
                 name: value.clone() if isinstance(value, Tensor) else copy.copy(value)
                 for name, value in metric.metric_state.items()
             }
-            stack.enter_context(
-                patch(metric, **state, _update_count=metric.update_count, _computed=None)
-            )
+            state |= {"_update_count": metric.update_count, "_computed": None}
+            stack.enter_context(patch(metric, **state))
         yield
-    for metric in _metrics_in(module):
+    for metric in _metrics_in(module).values():
         metric._forward_cache = None
         metric._computed = None  # Or only the ranks with real batches would synchronise again.
 
@@ -159,15 +147,12 @@ def metrics_of_any_ranks(
         states = from_every_rank(move_data_to_device(metric.metric_state, "cpu"), group)
         for name, reduce in metric._reductions.items():
             values = move_data_to_device([state[name] for state in states], metric.device)
-            joined = (
-                list(itertools.chain(*values))
-                if isinstance(values[0], list)
-                else torch.stack(values)
-            )
+            is_list = isinstance(values[0], list)
+            joined = list(itertools.chain(*values)) if is_list else torch.stack(values)
             setattr(metric, name, reduce(joined) if reduce and len(joined) else joined)
 
     with contextlib.ExitStack() as stack:
-        for metric in _metrics_in(module):
+        for metric in _metrics_in(module).values():
             stock = type(metric)._sync_dist is Metric._sync_dist
             if stock and metric.dist_sync_fn is None and metric.process_group is None:
                 stack.enter_context(patch(metric, _sync_dist=_ForThisRun(metric, sync)))

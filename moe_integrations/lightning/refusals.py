@@ -23,51 +23,38 @@ from moe_integrations.parallel.wrappers import refuse_mixing_optimizer
 
 
 def refuse_what_cannot_work(trainer: Any, fsdp: bool, sharded_checkpoints: bool) -> None:
+    def has(kind: Any) -> list[Any]:
+        return [callback for callback in trainer.callbacks if isinstance(callback, kind)]
+
     module, several = trainer.lightning_module, trainer.world_size > 1
     steps = (module.training_step, module.validation_step, module.test_step, module.predict_step)
-    averaging = any(isinstance(callback, WeightAveraging) for callback in trainer.callbacks)
-    saves_alone = any(
-        isinstance(callback, OnExceptionCheckpoint)
-        or (isinstance(callback, ModelCheckpoint) and callback.save_on_exception)
-        for callback in trainer.callbacks
-    )
+    saves_alone = any(callback.save_on_exception for callback in has(ModelCheckpoint))
     on_meta = any(parameter.is_meta for parameter in module.parameters())
+    traced = module.example_input_array is not None and any(map(_traces, trainer.loggers))
 
     if any("dataloader_iter" in inspect.signature(step).parameters for step in steps):
         _refuse("a step that takes dataloader_iter", "it cannot even out those batches", "batch")
     if several and trainer._val_check_time_interval is not None:
         _refuse("a val_check_interval in time", "ranks disagree on it", "a number of batches")
-    if several and saves_alone:
-        _refuse(
-            "save_on_exception=True or OnExceptionCheckpoint",
-            "one rank cannot gather the experts",
-            "every_n_train_steps",
-        )
-    if any(isinstance(callback, StochasticWeightAveraging) for callback in trainer.callbacks):
+    if several and (saves_alone or has(OnExceptionCheckpoint)):
+        what = "save_on_exception=True or OnExceptionCheckpoint"
+        _refuse(what, "one rank cannot gather the experts", "every_n_train_steps")
+    if has(StochasticWeightAveraging):
         _refuse("StochasticWeightAveraging", "it would save one rank's experts", "WeightAveraging")
-    if any(isinstance(c, LearningRateFinder | BatchSizeFinder) for c in trainer.callbacks):
-        _refuse(
-            "the Tuner's finders",
-            "they set its callbacks aside",
-            "them on one device, with AuxLoss",
-        )
-    if averaging and (fsdp or sharded_checkpoints or on_meta):
-        _refuse(
-            "WeightAveraging with fsdp=True, checkpoint='sharded' or weights on the meta device",
-            "it copies and saves the whole model",
-            "the defaults",
-        )
+    if has(LearningRateFinder | BatchSizeFinder):
+        instead = "them on one device, with AuxLoss"
+        _refuse("the Tuner's finders", "they set its callbacks aside", instead)
+    if has(WeightAveraging) and (fsdp or sharded_checkpoints or on_meta):
+        what = "WeightAveraging with fsdp=True, checkpoint='sharded' or weights on the meta device"
+        _refuse(what, "it copies and saves the whole model", "the defaults")
     if fsdp and not module.automatic_optimization:
-        _refuse(
-            "fsdp=True with manual optimisation", "it steps inside a forward pass", "fsdp=False"
-        )
+        what = "fsdp=True with manual optimisation"
+        _refuse(what, "it steps inside a forward pass", "fsdp=False")
     if fsdp and getattr(trainer.precision_plugin, "scaler", None) is not None:
         _refuse("fsdp=True with fp16 loss scaling", "ranks would skip different steps", "bf16")
-    traced = module.example_input_array is not None and any(map(_traces, trainer.loggers))
     if several and traced and (fsdp or layers_in(module, ShardableLayer)):
-        _refuse(
-            "a logger with log_graph=True", "rank 0 would call the model alone", "it on one device"
-        )
+        what = "a logger with log_graph=True"
+        _refuse(what, "rank 0 would call the model alone", "it on one device")
     if sharded_checkpoints and trainer.state.fn == "fit" and trainer.checkpoint_callbacks:
         _require_plain_hyperparameters(trainer)
 
@@ -90,13 +77,10 @@ def refuse_optimizers(trainer: Any) -> None:
     for optimizer in trainer.optimizers if trainer.world_size > 1 else ():
         refuse_mixing_optimizer(optimizer, trainer.lightning_module)
         sharded = (held[id(p)] for p in parameters_of(optimizer) if id(p) in held)
-        factored = isinstance(optimizer, Adafactor) and any(
-            how.placement.exchange_size > 1 for how in sharded
-        )
-        if factored or isinstance(optimizer, LBFGS):
-            _refuse(
-                type(optimizer).__name__, "it is not element-wise", "one that is, such as AdamW"
-            )
+        split = any(how.placement.exchange_size > 1 for how in sharded)
+        if isinstance(optimizer, LBFGS) or (split and isinstance(optimizer, Adafactor)):
+            name = type(optimizer).__name__
+            _refuse(name, "it is not element-wise", "one that is, such as AdamW")
 
 
 def _refuse(what: str, reason: str, instead: str) -> None:

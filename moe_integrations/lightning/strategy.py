@@ -11,6 +11,7 @@ import torch
 from lightning.pytorch.callbacks import WeightAveraging
 from lightning.pytorch.overrides.distributed import _register_ddp_comm_hook, prepare_for_backward
 from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
+from lightning.pytorch.strategies.launchers.multiprocessing import _MultiProcessingLauncher
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
@@ -27,26 +28,18 @@ from moe_integrations.checkpoint.location import Location
 from moe_integrations.collectives.dtensors import is_dtensor, local
 from moe_integrations.collectives.groups import failing_together, from_every_rank, require_same
 from moe_integrations.collectives.wire import WIRE_DTYPES
-from moe_integrations.lightning.callbacks.aux_loss import AuxLoss
-from moe_integrations.lightning.launcher import GatheringLauncher
+from moe_integrations.lightning.callbacks import AuxLoss
 from moe_integrations.lightning.loaders import evened, remove_padding
 from moe_integrations.lightning.lockstep import Lockstep, weighted_later
 from moe_integrations.lightning.refusals import refuse_optimizers, refuse_what_cannot_work
 from moe_integrations.optim.base import CompressedOptimizer
-from moe_integrations.parallel import state
+from moe_integrations.parallel import state, wrap
 from moe_integrations.parallel.fsdp import repair_averaging
-from moe_integrations.parallel.gradients import GradientSync, clip_grad_norm_
+from moe_integrations.parallel.gradients import GradientSync, clip_grad_norm_, follower_of
 from moe_integrations.parallel.layout import Layout
-from moe_integrations.parallel.replicas import follower_of
 from moe_integrations.parallel.shard import TRANSPORT_OPTIONS, shard_experts
 from moe_integrations.parallel.start import materialize
 from moe_integrations.parallel.uneven import rows_in
-from moe_integrations.parallel.wrap import (
-    checked_reduce_dtype,
-    ddp_group,
-    fully_shard_model,
-    reduce_in_half,
-)
 
 _FOLDER = "moe_sharded_checkpoint"  # In a loaded checkpoint: where its tensors are.
 
@@ -109,7 +102,7 @@ class MoEStrategy(DDPStrategy):
             raise ValueError(f"fsdp is True, so there is no DDP to take {unused}")
         if exchange_dtype is not None:
             check_dtype("exchange_dtype", exchange_dtype, WIRE_DTYPES)
-        self._reduce_dtype = checked_reduce_dtype(reduce_dtype)
+        self._reduce_dtype = wrap.checked_reduce_dtype(reduce_dtype)
         if self._ddp_comm_hook is not None:
             check_choice("reduce_dtype, with a ddp_comm_hook,", reduce_dtype, [None])
         self._layout_options: dict[str, Any] = {
@@ -144,19 +137,16 @@ class MoEStrategy(DDPStrategy):
     def _configure_launcher(self) -> None:
         super()._configure_launcher()
         if self._start_method != "popen":
-            self._launcher = GatheringLauncher(self, start_method=self._start_method)
+            self._launcher = _GatheringLauncher(self, start_method=self._start_method)
 
     def setup_environment(self) -> None:
         super().setup_environment()
-        if self.world_size % self._tensor_parallel:
-            raise ValueError(
-                f"tensor_parallel is {self._tensor_parallel}; "
-                f"it must divide the {self.world_size} ranks"
-            )
-        if self._tensor_parallel > 1:
-            shape = (self.world_size // self._tensor_parallel, self._tensor_parallel)
+        size, ranks = self._tensor_parallel, self.world_size
+        if ranks % size:
+            raise ValueError(f"tensor_parallel is {size}; it must divide the {ranks} ranks")
+        if size > 1:
             self._mesh = self._mesh or init_device_mesh(
-                self.root_device.type, shape, mesh_dim_names=("dp", "tp")
+                self.root_device.type, (ranks // size, size), mesh_dim_names=("dp", "tp")
             )
             self._module._device_mesh = self._mesh
 
@@ -184,20 +174,15 @@ class MoEStrategy(DDPStrategy):
         self._lockstep = Lockstep(trainer, self._shard(), self._count)
         has_aux_loss = any(isinstance(callback, AuxLoss) for callback in trainer.callbacks)
         ours = [self._lockstep] if has_aux_loss else [AuxLoss(), self._lockstep]
-        clipping = {
-            "clip_grad_by_norm": self._clip_by_norm,
-            "clip_grad_by_value": self._clip_by_value,
-        }
         self._run = run = contextlib.ExitStack()
         run.enter_context(patch(trainer, callbacks=[*ours, *trainer.callbacks]))
-        run.enter_context(patch(self.precision_plugin, **clipping))
+        run.enter_context(patch(self.precision_plugin, clip_grad_by_norm=self._clip_by_norm))
+        run.enter_context(patch(self.precision_plugin, clip_grad_by_value=self._clip_by_value))
         run.enter_context(self._lockstep.attached())
         if not self._pad_samplers:
             warnings.filterwarnings("ignore", "Using `DistributedSampler` with the dataloaders")
         ignored = ignored_by_ddp(self._module)
-        ignored += [
-            name for name, parameter in self._module.named_parameters() if is_dtensor(parameter)
-        ]
+        ignored += [name for name, p in self._module.named_parameters() if is_dtensor(p)]
         super().setup(trainer)
         refuse_optimizers(trainer)
         for optimizer in self.optimizers:
@@ -209,23 +194,22 @@ class MoEStrategy(DDPStrategy):
     def configure_ddp(self) -> None:
         assert self.layout is not None
         if not self._fsdp:
-            if any(map(is_dtensor, self._module.parameters())):
-                raise ValueError(
-                    "fsdp is False, but DDP cannot hold the model's DTensors; use fsdp=True"
-                )
-            options = {"process_group": ddp_group(self._module, self.layout)} | self._ddp_kwargs
-            with patch(self, _ddp_kwargs=options):
-                super().configure_ddp()
-            self.layout.sync_replicas(self.model)  # type: ignore[arg-type]
-            if self._reduce_dtype is not None:
-                reduce_in_half(self.model, self._reduce_dtype)  # type: ignore[arg-type]
+            wrap.refuse_dtensors(self._module)
+            wrap.wrap_in_ddp(
+                self._module, self.layout, self._build_ddp, self._ddp_kwargs, self._reduce_dtype
+            )
         elif not hasattr(self._module, "unshard"):
             from torch.distributed.fsdp import register_fsdp_forward_method  # Slow to import.
 
-            fully_shard_model(self._module, self.layout, self._mesh, {}, self._reduce_dtype)
+            wrap.fully_shard_model(self._module, self.layout, self._mesh, {}, self._reduce_dtype)
             register_fsdp_forward_method(self._module, "training_step")
         else:
             repair_averaging(self._module)
+
+    def _build_ddp(self, **options: Any) -> Any:
+        with patch(self, _ddp_kwargs=options):
+            super().configure_ddp()
+        return self.model
 
     def _register_ddp_hooks(self) -> None:
         """Lightning's own leaves the hook out, without a word, on any device but CUDA."""
@@ -261,12 +245,9 @@ class MoEStrategy(DDPStrategy):
     def pre_backward(self, closure_loss: Tensor) -> None:
         super().pre_backward(closure_loss)
         # In manual optimisation Lightning arms DDP by hand, so the replicas' DDP needs that too.
-        manual = (
-            isinstance(self.model, DistributedDataParallel)
-            and not self._module.automatic_optimization
-        )
-        if manual and (replicas := follower_of(self.model)) is not None:  # type: ignore[arg-type]
-            replicas.require_backward_grad_sync = self.model.require_backward_grad_sync  # type: ignore[union-attr, assignment]
+        ddp, manual = self.model, not self._module.automatic_optimization
+        if manual and isinstance(ddp, DistributedDataParallel) and (replicas := follower_of(ddp)):
+            replicas.require_backward_grad_sync = ddp.require_backward_grad_sync
             prepare_for_backward(replicas, closure_loss)
 
     def post_backward(self, closure_loss: Tensor) -> None:
@@ -289,11 +270,8 @@ class MoEStrategy(DDPStrategy):
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         self._before_collective()
-        if (
-            isinstance(tensor, Tensor)
-            and reduce_op in ("mean", "avg")
-            and not tensor.is_floating_point()
-        ):
+        is_integer = isinstance(tensor, Tensor) and not tensor.is_floating_point()
+        if is_integer and reduce_op in ("mean", "avg"):
             # Lightning would cut the mean of integers to an integer.
             tensor = tensor.to(widest_dtype(tensor.device))
         return super().reduce(tensor, group, reduce_op)
@@ -320,9 +298,8 @@ class MoEStrategy(DDPStrategy):
         return full or dict.fromkeys(state.model_state(self._module), torch.empty(0))
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        return (
-            {} if self._sharded_checkpoints else state.full_optimizer_state(self._module, optimizer)
-        )
+        sharded = self._sharded_checkpoints
+        return {} if sharded else state.full_optimizer_state(self._module, optimizer)
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
@@ -341,7 +318,7 @@ class MoEStrategy(DDPStrategy):
         self, checkpoint_path: Any, weights_only: bool | None = None
     ) -> dict[str, Any]:
         with failing_together(None):
-            if not str(checkpoint_path).startswith(("http://", "https://")):  # Only a download.
+            if not str(checkpoint_path).startswith(("http://", "https://")):  # Else a download.
                 if (place := Location.of(checkpoint_path)).is_dir():
                     return Stored(checkpoint_path).manifest["extra"] | {_FOLDER: checkpoint_path}
                 if self.is_global_zero and place.is_file():
@@ -363,10 +340,17 @@ class MoEStrategy(DDPStrategy):
             load_checkpoint(checkpoint[_FOLDER], self._module, self.optimizers)
             return
         pairs = zip(self.optimizers, checkpoint["optimizer_states"], strict=True)
-        own = [
-            state.own_optimizer_state(self._module, optimizer, full) for optimizer, full in pairs
-        ]
+        own = [state.own_optimizer_state(self._module, *pair) for pair in pairs]
         super().load_optimizer_state_dict({"optimizer_states": own})
+
+
+class _GatheringLauncher(_MultiProcessingLauncher):
+    """The spawn and fork launchers hand rank 0's weights to the parent. This adds all experts."""
+
+    def _collect_rank_zero_results(self, trainer: pl.Trainer, results: Any) -> Any:
+        full = state.full_state_dict(trainer.lightning_module)
+        with patch(trainer.lightning_module, state_dict=lambda: full):
+            return super()._collect_rank_zero_results(trainer, results)
 
 
 StrategyRegistry.register("moe", MoEStrategy, "DDP with expert parallelism", override=True)

@@ -5,7 +5,7 @@ from torch.distributed import ProcessGroup
 from torch.optim.optimizer import ParamsT
 
 from moe_integrations.optim.base import CompressedOptimizer
-from moe_integrations.optim.options import check_deepspeed_options
+from moe_integrations.optim.options import defaults_among
 from moe_integrations.optim.spread import Spread
 
 
@@ -40,18 +40,7 @@ class OneBitAdam(CompressedOptimizer):
         comm_backend_name: str = "nccl",
         cuda_aware: bool = False,
     ) -> None:
-        check_deepspeed_options(amsgrad, comm_backend_name)
-        defaults = {
-            "lr": lr,
-            "betas": betas,
-            "eps": eps,
-            "weight_decay": weight_decay,
-            "bias_correction": bias_correction,
-            "eps_inside_sqrt": eps_inside_sqrt,
-            "max_grad_norm": max_grad_norm,
-            "freeze_step": freeze_step,
-        }
-        super().__init__(params, model, group, defaults)
+        super().__init__(params, model, group, defaults_among(locals()))
 
     def _update(self, spread: Spread, step: int) -> None:
         for bucket in spread.buckets:

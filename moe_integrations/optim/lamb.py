@@ -8,8 +8,8 @@ from torch.distributed import ProcessGroup
 from torch.optim.optimizer import ParamsT
 
 from moe_integrations.optim.base import CompressedOptimizer
-from moe_integrations.optim.options import check_deepspeed_options
-from moe_integrations.optim.slot import Slot
+from moe_integrations.optim.bucket import Slot
+from moe_integrations.optim.options import defaults_among
 from moe_integrations.optim.spread import Spread
 from moe_integrations.parallel.state import parameters_of
 
@@ -53,25 +53,8 @@ class OneBitLamb(CompressedOptimizer):
         comm_backend_name: str = "nccl",
         cuda_aware: bool = False,
     ) -> None:
-        check_deepspeed_options(amsgrad, comm_backend_name)
-        defaults = {
-            "lr": lr,
-            "betas": betas,
-            "eps": eps,
-            "weight_decay": weight_decay,
-            "bias_correction": bias_correction,
-            "eps_inside_sqrt": eps_inside_sqrt,
-            "max_grad_norm": max_grad_norm,
-            "freeze_step": freeze_step,
-            "max_coeff": max_coeff,
-            "min_coeff": min_coeff,
-            "coeff_beta": coeff_beta,
-            "factor_max": factor_max,
-            "factor_min": factor_min,
-            "factor_threshold": factor_threshold,
-        }
         self._coefficients: list[float] = []
-        super().__init__(params, model, group, defaults)
+        super().__init__(params, model, group, defaults_among(locals()))
 
     def get_lamb_coeffs(self) -> list[float]:
         """What the last step multiplied each trained tensor's rate by."""

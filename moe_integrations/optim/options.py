@@ -19,6 +19,7 @@ _SCHEDULE = (
     "local_step_clipper",
 )
 _AT_LEAST_ZERO = ("lr", "eps", "weight_decay", "max_grad_norm", "min_coeff", "factor_min")
+_DEEPSPEEDS = ("amsgrad", "comm_backend_name", "cuda_aware")
 SHARED = (*_SCHEDULE, "max_grad_norm")  # The same in every parameter group.
 
 _CHECKS: dict[str, Callable[[str, Any], None]] = {
@@ -28,10 +29,13 @@ _CHECKS: dict[str, Callable[[str, Any], None]] = {
 }
 
 
-def check_deepspeed_options(amsgrad: bool, comm_backend_name: str) -> None:
-    check_choice("amsgrad", amsgrad, [False])
-    # DeepSpeed's two names for using torch's process group, which is what always happens here.
-    check_choice("comm_backend_name", comm_backend_name, ["nccl", "compressed"])
+def defaults_among(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Those of a constructor's `arguments` that each parameter group gets. Checks DeepSpeed's."""
+    check_choice("amsgrad", arguments["amsgrad"], [False])
+    # These are DeepSpeed's two names for using torch's process group, as always happens here.
+    check_choice("comm_backend_name", arguments["comm_backend_name"], ["nccl", "compressed"])
+    others = "self", "__class__", "params", "model", "group"
+    return {name: value for name, value in arguments.items() if name not in (*others, *_DEEPSPEEDS)}
 
 
 def check_group(group: dict[str, Any], defaults: dict[str, Any]) -> None:
@@ -54,9 +58,8 @@ def check_group(group: dict[str, Any], defaults: dict[str, Any]) -> None:
         raise ValueError(
             "A group has exp_avg_mask; remove it, since idle weights need no mask here"
         )
-    check_choice(
-        "non_freeze, since every group is compressed,", group.get("non_freeze", False), [False]
-    )
+    non_freeze = group.get("non_freeze", False)
+    check_choice("non_freeze, since every group is compressed,", non_freeze, [False])
 
     for parameter in group["params"]:
         if is_dtensor(parameter):

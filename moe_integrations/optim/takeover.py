@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from moe_backends._torch import ddp_parameters, hooks_of
-from moe_integrations.parallel.replicas import follower_of
+from moe_integrations.parallel.gradients import follower_of
 
 
 class Takeover:

@@ -8,9 +8,8 @@ from torch.distributed import ProcessGroup
 from torch.optim.optimizer import ParamsT
 
 from moe_integrations.optim.base import CompressedOptimizer
-from moe_integrations.optim.bucket import Bucket
-from moe_integrations.optim.options import check_deepspeed_options
-from moe_integrations.optim.slot import Slot
+from moe_integrations.optim.bucket import Bucket, Slot
+from moe_integrations.optim.options import defaults_among
 from moe_integrations.optim.spread import Spread
 
 
@@ -50,21 +49,7 @@ class ZeroOneAdam(CompressedOptimizer):
         comm_backend_name: str = "nccl",
         cuda_aware: bool = False,
     ) -> None:
-        check_deepspeed_options(amsgrad, comm_backend_name)
-        defaults = {
-            "lr": lr,
-            "betas": betas,
-            "eps": eps,
-            "weight_decay": weight_decay,
-            "bias_correction": bias_correction,
-            "eps_inside_sqrt": eps_inside_sqrt,
-            "max_grad_norm": max_grad_norm,
-            "var_freeze_step": var_freeze_step,
-            "var_update_scaler": var_update_scaler,
-            "local_step_scaler": local_step_scaler,
-            "local_step_clipper": local_step_clipper,
-        }
-        super().__init__(params, model, group, defaults)
+        super().__init__(params, model, group, defaults_among(locals()))
 
     @property
     def replicas_agree(self) -> bool:
@@ -93,7 +78,7 @@ class ZeroOneAdam(CompressedOptimizer):
         return step <= options["var_freeze_step"] and step % gap == 0
 
     def _leaves_averaging_to_ddp(self) -> bool:
-        return False  # A host would clip the mean in some steps, and its own gradient in others.
+        return False  # Or a trainer would clip the mean in some steps, and its own in others.
 
     def _entries_that_differ(self) -> tuple[str, ...]:
         return () if self.replicas_agree else ("exp_avg", "local_update")
@@ -123,8 +108,8 @@ class ZeroOneAdam(CompressedOptimizer):
         for bucket in spread.buckets:
             for slot in bucket.active_slots():
                 slot.descend()
-            if step == options["var_freeze_step"]:  # They are of gradients, and momenta come next.
-                bucket.forget_errors()
+            if step == options["var_freeze_step"]:
+                bucket.forget_errors()  # They belong to gradients, and momenta travel from now on.
 
 
 def _step_locally(slot: Slot) -> None:

@@ -13,15 +13,16 @@ from torch.distributed import ProcessGroup
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from moe_backends._torch import ddp_parameters, hooks_of, tensors_in_output
 from moe_backends.records import sum_dtype, widest_dtype
 from moe_integrations._checks import check_number
 from moe_integrations.collectives.all_to_all import all_to_all
 from moe_integrations.collectives.dtensors import is_dtensor, local
 from moe_integrations.collectives.groups import size_of
 from moe_integrations.exchange.placement import Placement
-from moe_integrations.parallel.replicas import follow
+from moe_integrations.layer.base import ShardableLayer, layers_in
 from moe_integrations.parallel.state import parameters_of
-from moe_integrations.parallel.tensors import held_experts, sharded_layers
+from moe_integrations.parallel.tensors import held_experts, local_modules, sharded_layers
 
 
 class GradientSync:
@@ -71,10 +72,26 @@ class GradientSync:
 
     # The replicas' mean
 
-    def average_replicas_with(self, ddp: DistributedDataParallel) -> None:
-        """Collective. From now on the replicas average their gradients whenever `ddp` does."""
-        if self.placement is not None and self.placement.replicas > 1:
-            follow(ddp, self.placement.group("replicas"))
+    def average_replicas_with(self, dense: DistributedDataParallel) -> None:
+        """Collective. From now on a second DDP averages the experts whenever `dense` syncs."""
+        if self.placement is None or self.placement.replicas == 1:
+            return
+        layers = layers_in(self.model, ShardableLayer).values()
+        modules = [m for layer in layers for m in local_modules(layer)]
+        averaged = set(map(id, ddp_parameters(dense)))
+        trained = (p for p in nn.ModuleList(modules).parameters() if p.requires_grad)
+        parameters = [p for p in trained if id(p) not in averaged]
+        if follower_of(dense) is not None or not parameters:
+            return
+        experts = DistributedDataParallel(
+            _Experts(parameters),
+            process_group=self.placement.group("replicas"),
+            bucket_cap_mb=dense.bucket_bytes_cap / 2**20,
+            find_unused_parameters=dense.find_unused_parameters,
+            static_graph=dense.static_graph,
+            gradient_as_bucket_view=dense.gradient_as_bucket_view,
+        )
+        dense.register_forward_hook(_Follower(experts))
 
     def average_replicas(self, experts: Iterable[Any]) -> None:
         """Collective. Averages the gradients of `experts` now, where there is no torch DDP."""
@@ -214,3 +231,44 @@ def _norm_over(groups: Iterable[ProcessGroup], norm: Tensor, norm_type: float) -
         ones = [1] * group.size()
         norm = all_to_all(norm.expand(group.size()), ones, ones, group).norm(norm_type)
     return norm
+
+
+# The replicas' DDP, which runs beside the dense one
+
+
+class _Experts(nn.Module):
+    """Holds the experts' parameters. The dense model has run by now, so it passes the output on."""
+
+    def __init__(self, parameters: list[nn.Parameter]) -> None:
+        super().__init__()
+        self.experts = nn.ParameterList(parameters)
+
+    def forward(self, output: Any) -> Any:
+        return output
+
+
+class _Follower:
+    """A forward hook of the dense DDP, which makes the experts' DDP synchronise when it does."""
+
+    def __init__(self, experts: DistributedDataParallel) -> None:
+        self.experts = experts
+
+    def __call__(self, dense: DistributedDataParallel, _: object, output: Any) -> Any:
+        outputs = [t for t in tensors_in_output(output) if t.requires_grad]
+        self.experts.require_backward_grad_sync = dense.require_backward_grad_sync
+        if dense.static_graph:  # Its first backward pass must go through what DDP returns.
+            return self.experts(output)
+        self.experts(outputs)
+        if outputs and not dense.require_backward_grad_sync:
+            # A pipeline runs every forward under no_sync, and arms DDP before its last backward.
+            def arm(_: Tensor) -> None:
+                if dense.require_backward_grad_sync:
+                    self.experts.reducer.prepare_for_backward(outputs)
+
+            torch.autograd.graph.register_multi_grad_hook(outputs, arm, mode="any")
+        return output
+
+
+def follower_of(dense: DistributedDataParallel) -> DistributedDataParallel | None:
+    """The DDP of the experts' replicas, if `dense` has one."""
+    return next((hook.experts for hook in hooks_of(dense) if isinstance(hook, _Follower)), None)

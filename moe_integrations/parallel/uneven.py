@@ -111,13 +111,10 @@ def lend(batch: list[Any] | None, group: ProcessGroup | None) -> Any:
 
     def here(storage: Any, location: str) -> Any:
         """A tensor on the lender's accelerator goes to this rank's."""
-        return (
-            storage
-            if location == "cpu"
-            else storage.to(device=torch.device(location.split(":")[0]))
-        )
+        kind = location.split(":")[0]
+        return storage if kind == "cpu" else storage.to(device=torch.device(kind))
 
-    return torch.load(io.BytesIO(box[0]), map_location=here, weights_only=False)  # From a peer.
+    return torch.load(io.BytesIO(box[0]), here, weights_only=False)  # A rank made it.
 
 
 @contextlib.contextmanager

@@ -21,7 +21,7 @@ from moe_integrations.experts.builtin import has_values
 from moe_integrations.layer.base import ShardableLayer, layers_in
 from moe_integrations.parallel.facts import require_same_trained
 from moe_integrations.parallel.fingerprint import fingerprints
-from moe_integrations.parallel.replicas import follower_of
+from moe_integrations.parallel.gradients import follower_of
 from moe_integrations.parallel.tensors import local_modules, require_plain_experts
 
 _IF_MEANT = "If it is meant, call moe_integrations.skip_weight_checks(model)"

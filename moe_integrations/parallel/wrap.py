@@ -1,7 +1,8 @@
 """One call from a model to a model that trains on all ranks."""
 
 import dataclasses
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -18,8 +19,8 @@ from moe_integrations.collectives.half import HALF_DTYPES, HalfHookState, half_h
 from moe_integrations.layer.base import ShardableLayer, layers_in
 from moe_integrations.parallel.facts import require_same_trained
 from moe_integrations.parallel.fsdp import repair_averaging
+from moe_integrations.parallel.gradients import follower_of
 from moe_integrations.parallel.layout import Layout
-from moe_integrations.parallel.replicas import follower_of
 from moe_integrations.parallel.shard import shard_experts
 from moe_integrations.parallel.start import copy_from_rank0, materialize
 from moe_integrations.parallel.state import own_state_dict
@@ -50,8 +51,8 @@ def parallelize(
         layout_options: for `shard_experts`.
     """
     wire = checked_reduce_dtype(reduce_dtype)
-    if not fsdp and any(map(is_dtensor, model.parameters())):
-        raise ValueError("fsdp is False, but DDP cannot hold the model's DTensors; use fsdp=True")
+    if not fsdp:
+        refuse_dtensors(model)
     layout = shard_experts(model, expert_parallel, expert_slices, mesh=mesh, **layout_options)
     real = (p.device for p in model.parameters() if not p.is_meta)
     materialize(model, next(real, device_of(None, default_device_type())), layout.group("all"))
@@ -59,27 +60,39 @@ def parallelize(
         raise ValueError(f"{on_meta[0]} is on the meta device; only MoE layers may be")
     if fsdp:
         return fully_shard_model(model, layout, mesh, dict(wrapper_options or {}), wire)
-    options = {"process_group": ddp_group(model, layout), **(wrapper_options or {})}
-    ddp = DistributedDataParallel(model, **options)
-    layout.sync_replicas(ddp)
-    if wire is not None:
-        reduce_in_half(ddp, wire)
-    return ddp
+    build = functools.partial(DistributedDataParallel, model)
+    return wrap_in_ddp(model, layout, build, wrapper_options or {}, wire)
+
+
+def refuse_dtensors(model: nn.Module) -> None:
+    if any(map(is_dtensor, model.parameters())):
+        raise ValueError("fsdp is False, but DDP cannot hold the model's DTensors; use fsdp=True")
 
 
 def checked_reduce_dtype(value: torch.dtype | str | None) -> torch.dtype | None:
     return None if value is None else HALF_DTYPES[check_dtype("reduce_dtype", value, HALF_DTYPES)]
 
 
-def reduce_in_half(ddp: DistributedDataParallel, dtype: torch.dtype) -> None:
-    """Makes `ddp`, and the DDP of the experts' replicas, average gradients in `dtype`."""
-    if ddp.skip_all_reduce_unused_params:
+def wrap_in_ddp(
+    model: nn.Module,
+    layout: Layout,
+    build: Callable[..., DistributedDataParallel],
+    options: Mapping[str, Any],
+    reduce_dtype: torch.dtype | None,
+) -> DistributedDataParallel:
+    """Collective. Has `build(**options)` wrap the sharded `model`, and adds the replicas' DDP."""
+    ddp = build(**{"process_group": _ddp_group(model, layout), **options})
+    layout.sync_replicas(ddp)
+    if reduce_dtype is not None and ddp.skip_all_reduce_unused_params:
         raise ValueError("reduce_dtype needs every bucket; use skip_all_reduce_unused_params=False")
-    for wrapper in filter(None, (ddp, follower_of(ddp))):
-        wrapper.register_comm_hook(HalfHookState(wrapper.process_group, dtype), half_hook)
+    for wrapper in (ddp, follower_of(ddp)):
+        if wrapper is not None and reduce_dtype is not None:
+            state = HalfHookState(wrapper.process_group, reduce_dtype)
+            wrapper.register_comm_hook(state, half_hook)
+    return ddp
 
 
-def ddp_group(model: nn.Module, layout: Layout) -> ProcessGroup:
+def _ddp_group(model: nn.Module, layout: Layout) -> ProcessGroup:
     """Collective. The group for DDP, and rank 0's dense weights where DDP will not bring them.
 
     DDP refuses a model with nothing to average, so if only the experts train, it gets those.

@@ -21,8 +21,8 @@ from moe_backends._torch import (
 from moe_integrations.collectives.dtensors import is_dtensor
 from moe_integrations.exchange.placement import Placement
 from moe_integrations.layer.base import ExpertLayer, ShardableLayer
+from moe_integrations.parallel.gradients import follower_of
 from moe_integrations.parallel.join import warn_of_join
-from moe_integrations.parallel.replicas import follower_of
 from moe_integrations.parallel.state import parameters_of
 from moe_integrations.parallel.tensors import held_experts, local_modules
 from moe_integrations.parallel.watch import watch_copies

@@ -51,11 +51,8 @@ def most_over(group: ProcessGroup | None, value: int, device: torch.device) -> i
 
 def local_loss(kind: str, routing: Routing, experts: int) -> Tensor:
     """This rank's own differentiable balance loss."""
-    return (
-        Balance(kind, "rank")
-        .measure(routing, routing.ids, None, routing.ids.shape[:1], experts, False)
-        .local_losses
-    )
+    balance, ids = Balance(kind, "rank"), routing.ids
+    return balance.measure(routing, ids, None, ids.shape[:1], experts, False).local_losses
 
 
 def gshard_loss(scores: Tensor, ids: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from torch.nn import functional as F
 from moe_integrations.collectives import all_to_all as rows
 from moe_integrations.collectives.groups import rank_in, size_of
 from moe_integrations.collectives.mirrored import mirrored
-from moe_integrations.tutel.groups import create_groups_from_world, create_standalone_group
+from moe_integrations.tutel.system import create_groups_from_world, create_standalone_group
 
 __all__ = [
     "TutelDistributedOptimizer",
@@ -45,6 +45,7 @@ __all__ = [
 ]
 
 Group = ProcessGroup | None
+Collective = Callable[..., Tensor]
 
 
 def get_world_size(group: Group = None) -> int:
@@ -147,13 +148,7 @@ def all_to_all(
     return result if background else result()
 
 
-def _along(
-    dim: int,
-    tensor: Tensor,
-    there: Callable[..., Tensor],
-    back: Callable[..., Tensor],
-    group: Group,
-) -> Tensor:
+def _along(dim: int, tensor: Tensor, there: Collective, back: Collective, group: Group) -> Tensor:
     moved = mirrored(tensor.transpose(0, dim), lambda t: there(t, group), lambda t: back(t, group))
     return moved.transpose(0, dim)
 
@@ -164,9 +159,8 @@ def all_to_all_single(input: Tensor, group: Group = None) -> Tensor:
 
 def all_gather(input: Tensor, dim: int, fused: bool = False, group: Group = None) -> Tensor:
     """The gradient is this rank's part or, if `fused`, that part summed over the ranks."""
-    return _along(
-        dim, input, simple_all_gather, simple_reduce_scatter if fused else simple_split, group
-    )
+    back = simple_reduce_scatter if fused else simple_split
+    return _along(dim, input, simple_all_gather, back, group)
 
 
 def reduce_scatter(input: Tensor, dim: int, group: Group = None) -> Tensor:
@@ -207,9 +201,8 @@ def batch_all_to_all_v(
     """Sends `partition_sizes[r]` elements of each tensor to rank r: (tensors, their sizes)."""
     send = torch.as_tensor(partition_sizes, device=datas[0].device).long()
     receive = simple_all_to_all(send, group)
-    return [
-        _ragged(data.flatten(), send.tolist(), receive.tolist(), group) for data in datas
-    ], receive
+    counts = send.tolist(), receive.tolist()
+    return [_ragged(data.flatten(), *counts, group) for data in datas], receive
 
 
 def batch_all_gather_v(datas: Sequence[Tensor], group: Group = None) -> tuple[list[Tensor], Tensor]:
@@ -245,10 +238,8 @@ class TutelDistributedOptimizer:
         divisor = size_of(self.group) if self.average_shared else 1
         for whole, part in zip(self.params, self.virt_params, strict=True):
             part.copy_(self._own_part(whole, simple_split))  # It may have been loaded since.
-            grad = whole.grad
-            part.grad = (
-                None if grad is None else self._own_part(grad / divisor, simple_reduce_scatter)
-            )
+            grad = None if whole.grad is None else whole.grad / divisor
+            part.grad = None if grad is None else self._own_part(grad, simple_reduce_scatter)
         self.local_optim.step()
         for whole, part in zip(self.params, self.virt_params, strict=True):
             whole.copy_(simple_all_gather(part, self.group)[: whole.numel()].view_as(whole))

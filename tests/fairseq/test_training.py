@@ -127,8 +127,8 @@ def test_sqrt_world_size_scales_only_the_experts_step(trained):
 
 
 def _record_router_inputs(folder):
-    from moe_integrations.fairseq.blocks import DecoderBlock
     from moe_integrations.fairseq.layer import MoELayer
+    from moe_integrations.fairseq.models import DecoderBlock
 
     def record(module, arguments):
         if isinstance(module, DecoderBlock) and hasattr(module, "moe_layer"):

@@ -17,7 +17,7 @@ from lightning.pytorch.loggers import CSVLogger
 
 from moe_integrations import add_aux_loss, shard_experts
 from moe_integrations.lightning import AuxLoss, MoEStrategy, ReplicaCheck, RoutingMonitor
-from moe_integrations.lightning.callbacks.routing_monitor import heat_map
+from moe_integrations.lightning.callbacks import heat_map
 from tests.lightning.modules import UNEVEN, Manual, Module, fit, loader, trainer_for
 from tests.models import Net, assert_same, oracle_net
 from tests.ranks import run_ranks

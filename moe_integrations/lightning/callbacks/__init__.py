@@ -1,1 +1,0 @@
-"""Callbacks that work under any strategy."""
