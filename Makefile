@@ -4,15 +4,19 @@ BIN := $(VENV)/bin
 CPU := backends/moe_backends/cpu
 KERNELS := $(wildcard $(CPU)/csrc/*.* $(CPU)/csrc/*/*)
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: train test lint docs test-asan test-arm
+.PHONY: train test test-all lint docs test-asan test-arm
 
 # For example: make train ARGS="data.path=book.txt trainer.max_steps=3000"
 train: $(VENV)/installed
 	$(BIN)/moe-train $(ARGS)
 
 test: $(VENV)/installed-for-tests
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-all: $(VENV)/installed-for-tests
+	$(PYTEST) $(ARGS)
 
 lint: $(VENV)/installed-for-tests
 	$(BIN)/ruff check

@@ -30,6 +30,19 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem():
+    """Turns a function's `slow_except` into `slow` on each of its other cases."""
+    cases = yield
+    if isinstance(cases, list) and cases and (marker := cases[0].get_closest_marker("slow_except")):
+        unknown = set(marker.args) - {case.callspec.id for case in cases}
+        assert not unknown, f"{cases[0].originalname} has no cases {unknown}"
+        for case in cases:
+            if case.callspec.id not in marker.args:
+                case.add_marker("slow")
+    return cases
+
+
 def pytest_collection_finish():
     gc.freeze()  # Or every full collection walks all that the frameworks have imported.
 

@@ -7,7 +7,7 @@ import moe_backends
 NAMES = [name for name in moe_backends.registered() if name.startswith(("reference", "cpu-"))]
 
 
-@pytest.fixture(params=[1, 2], ids=["1-thread", "2-threads"])
+@pytest.fixture(params=[pytest.param(1, marks=pytest.mark.slow), 2], ids=["1-thread", "2-threads"])
 def threads(request):
     torch.set_num_threads(request.param)
 

@@ -97,6 +97,7 @@ def test_large_products_go_to_torch_s_matrix_instructions(
     assert product.called == by_torch
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("processor", "usable"), [("Nehalem", 1), ("Haswell", 2)])
 def test_an_older_processor_can_ask_every_library_if_it_fits(processor, usable):
     paths = [next(library._FOLDER.glob(f"_kernels_{v}.*"), None) for v in library.VARIANTS]
@@ -120,6 +121,7 @@ print(backend.describe(), backend.linear(a, a).unique().tolist())
 """
 
 
+@pytest.mark.slow
 @pytest.mark.hardware
 def test_where_linux_refuses_the_tiles_it_falls_back_and_says_so():
     if reason := library.why_unusable("amx"):

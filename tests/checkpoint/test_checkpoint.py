@@ -29,6 +29,7 @@ SLICED = [
 ]
 
 
+@pytest.mark.slow_except("built-in-3-{}")
 @pytest.mark.parametrize(
     ("kind", "ranks", "options"),
     [

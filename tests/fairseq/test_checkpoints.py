@@ -26,6 +26,7 @@ def assert_same_state(actual, expected):
     )
 
 
+@pytest.mark.slow_except("one-file")
 @pytest.mark.parametrize("first", ["", PER_RANK], ids=["one-file", "per-rank"])
 def test_four_ranks_resume_on_two_and_generate_on_one(trained, pairs, tmp_path, first):
     """It stops within an epoch."""
@@ -47,6 +48,7 @@ def _read_only_own_file():
     rank_files._expert_tensors = None
 
 
+@pytest.mark.slow
 def test_rank_files_resume_in_their_layout_without_being_joined(trained, pairs, tmp_path):
     flags = f"{STATE} {PER_RANK} --moe-expert-slices 2"
     shutil.copytree(trained(f"{flags} --max-update 2", 4)[0], tmp_path, dirs_exist_ok=True)
@@ -63,6 +65,7 @@ def test_rank_files_resume_in_their_layout_without_being_joined(trained, pairs, 
     torch.testing.assert_close(own[name], whole[name][2:, :12], atol=1e-5, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fault", "message"), [("lost", "is missing"), ("stale", "cut short")])
 def test_a_broken_set_of_rank_files_is_named(trained, pairs, tmp_path, fault, message):
     shutil.copytree(
@@ -75,6 +78,7 @@ def test_a_broken_set_of_rank_files_is_named(trained, pairs, tmp_path, fault, me
     assert message in output
 
 
+@pytest.mark.slow
 def test_a_resume_finds_the_later_kind_of_file(trained, pairs, tmp_path):
     folder, flags = tmp_path / "en.pt.run", f"{MOE} {STATE} --save-dir"
     shutil.copytree(trained(f"{STATE} {PER_RANK} --max-update 2", 4)[0], folder)
@@ -84,6 +88,7 @@ def test_a_resume_finds_the_later_kind_of_file(trained, pairs, tmp_path):
     assert "@ 1 updates)" in run("train", pairs, flags, folder, "--max-update 2")
 
 
+@pytest.mark.slow
 def test_adams_fp32_state_survives_half_precision(trained, pairs, tmp_path):
     flags = "--bf16 --optimizer adam --lr 1e-3"
     first = trained(f"{flags} --max-update 1", 2)[0]
@@ -96,6 +101,7 @@ def test_adams_fp32_state_survives_half_precision(trained, pairs, tmp_path):
         torch.testing.assert_close(after[index]["exp_avg"], entry["exp_avg"], atol=1e-8, rtol=0)
 
 
+@pytest.mark.slow
 def test_no_rank_waits_when_no_file_is_due(trained):
     folder, _ = trained("--no-last-checkpoints --disable-validation", 2)
     assert list(folder.iterdir()) == []
@@ -115,6 +121,7 @@ def test_loading_runs_no_code(trained, pairs, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
 def test_a_later_format_is_refused(trained, pairs, tmp_path):
     state = load(trained("")[0])
     state["extra_state"]["moe_integrations"]["version"] = 2
@@ -178,6 +185,7 @@ def _moe_checkpoint(*arguments):
         return error.code
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [2, 8])
 def test_the_branchs_files_convert(trained, pairs, tmp_path, ranks):
     original = trained("")[0] / "checkpoint_last.pt"
@@ -192,6 +200,7 @@ def test_the_branchs_files_convert(trained, pairs, tmp_path, ranks):
     assert "is damaged" in call(_moe_checkpoint, tmp_path / "old", tmp_path / "b.pt")
 
 
+@pytest.mark.slow
 def test_the_branchs_language_model_converts(sentences, tmp_path):
     flags = f"{LM} --arch transformer_lm_moe --moe-expert-count 4 --max-update 1 --save-dir"
     run("train", sentences, flags, tmp_path)

@@ -15,6 +15,7 @@ from tests.fairseq.commands import DENSE, LM, MOE, assert_same_weights, call, lo
 CONFIGS = Path(moe_configs.__file__).with_name("fairseq")
 
 
+@pytest.mark.slow
 def test_a_language_model_trains_on_two_ranks_and_is_evaluated(sentences, tmp_path):
     flags = f"{LM} --arch transformer_lm_moe_gpt --attention-dropout 0 --moe-gate-loss-wt 0"
     flags += " --sample-break-mode eos --criterion moe_cross_entropy --save-dir"
@@ -27,6 +28,7 @@ def test_a_language_model_trains_on_two_ranks_and_is_evaluated(sentences, tmp_pa
     assert loss == pytest.approx(logged(output, "valid")["inner_loss"], abs=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["moe_translation", "moe_lm"])
 def test_the_hydra_configs_train_on_two_ranks(pairs, sentences, tmp_path, name):
     sides = ["decoder"] if name == "moe_lm" else ["encoder", "decoder"]
@@ -38,6 +40,7 @@ def test_the_hydra_configs_train_on_two_ranks(pairs, sentences, tmp_path, name):
     assert load(tmp_path)["model"]["decoder.layers.1.moe_layer.experts.w_in"].shape == (6, 8, 16)
 
 
+@pytest.mark.slow
 def test_interactive_translates(trained, pairs, text):
     path = "--path", trained("")[0] / "checkpoint_last.pt"
     output = run("interactive", pairs, "--cpu --max-len-b 3 --input", text / "test.lo", *path)
@@ -53,6 +56,7 @@ def _pretend_torch_is_a_source_build():
     importlib.reload(compat)
 
 
+@pytest.mark.slow
 def test_a_dense_model_gets_past_todays_libraries(pairs, tmp_path):
     flags = (
         f"{DENSE} --bf16 --num-batch-buckets 2 --max-tokens 40 --find-unused-parameters --save-dir"
@@ -63,6 +67,7 @@ def test_a_dense_model_gets_past_todays_libraries(pairs, tmp_path):
     assert "BLEU4" in run("generate", pairs, *generate)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
     [
@@ -87,6 +92,7 @@ def test_each_router_learns_on_two_ranks(trained, flags):
         assert logged(output, "train")["all_to_all_cpu_time_ms"] > 0
 
 
+@pytest.mark.slow_except("--ddp-backend fully_sharded---ddp-backend fully_sharded")
 @pytest.mark.parametrize(
     ("flags", "named"),
     [
@@ -134,6 +140,7 @@ def test_an_architecture_has_its_stock_sizes(fairseq, ours, stock):
     assert call(_architecture, f"--arch {ours}") == call(_architecture, f"--arch {stock}") != {}
 
 
+@pytest.mark.slow
 def test_the_frequencies_place_the_experts(trained):
     flags = "--moe-freq 1 --decoder-moe-freq 2 --alternate-ffn-embed-dim 6 --max-update 1"
     weights = load(trained(flags)[0])["model"]

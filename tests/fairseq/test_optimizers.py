@@ -14,6 +14,7 @@ def test_the_warm_up_on_replicas_equals_one_rank(trained):
     assert_same_weights(trained(flags, 4)[0], trained(f"{flags} --update-freq 4")[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
     [
@@ -29,6 +30,7 @@ def test_a_compressed_run_resumes_exactly(trained, pairs, tmp_path, flags):
     assert_same_weights(tmp_path, trained(flags, 2)[0], tolerance=0)
 
 
+@pytest.mark.slow
 def test_it_learns_in_fp16(trained):
     flags = f"{ADAM} --optimizer onebit_adam --freeze-step 3 --fp16 --fp16-init-scale 4"
     early, late = (trained(f"{flags} --max-update {steps}", 2)[1] for steps in (3, 8))

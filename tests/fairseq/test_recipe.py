@@ -34,6 +34,7 @@ def interrupted(*command):
             os.killpg(process.pid, signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_it_stops_resumes_and_goes_from_text_to_bleu_on_two_ranks(fairseq, text, tmp_path):
     data, folder = tmp_path / "Tom's up-lo", tmp_path / "a: Tom's run"
     shutil.copytree(text, data)
@@ -60,6 +61,7 @@ def test_it_stops_resumes_and_goes_from_text_to_bleu_on_two_ranks(fairseq, text,
     assert [path.name for path in others] == [".moe-train.lock"]
 
 
+@pytest.mark.slow
 def test_a_run_that_diverges_stops_before_it_saves(fairseq, text, tmp_path):
     options = f"data.path={text} output_dir={tmp_path} trainer.devices=1 optimizer.lr=1e12"
     sizes = "model.dim=16 model.layers=1 model.ffn_dim=16 optimizer.warmup_steps=1"
@@ -68,6 +70,7 @@ def test_a_run_that_diverges_stops_before_it_saves(fairseq, text, tmp_path):
     assert not list(tmp_path.glob("checkpoints/*"))
 
 
+@pytest.mark.slow
 def test_it_leaves_a_folders_own_data_alone(fairseq, text, tmp_path):
     (own := tmp_path / "data-bin" / "dict.src.txt").parent.mkdir()
     own.write_text("mine 1")

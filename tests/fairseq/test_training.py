@@ -34,6 +34,7 @@ LOG_KEYS = [
 ]
 
 
+@pytest.mark.slow_except("2-4-pytorch_ddp-", "2-4-legacy_ddp---checkpoint-activations")
 @pytest.mark.parametrize("recompute", ["", "--checkpoint-activations"])
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(("ranks", "experts"), [(2, 4), (4, 2)])
@@ -48,6 +49,7 @@ def test_ranks_equal_one_rank(trained, ranks, experts, backend, recompute):
         assert ours == pytest.approx(theirs, abs=2e-3)
 
 
+@pytest.mark.slow
 def test_the_command_starts_cpu_ranks_itself(trained, pairs, tmp_path):
     flags = "--distributed-world-size 2 --num-workers 1 --save-dir"
     output = launch(BIN / "fairseq-train", pairs, MOE, flags, tmp_path / "Tom's runs")
@@ -55,6 +57,7 @@ def test_the_command_starts_cpu_ranks_itself(trained, pairs, tmp_path):
     assert_same_weights(tmp_path / "Tom's runs", trained("--moe-expert-count 4 --update-freq 2")[0])
 
 
+@pytest.mark.slow_except("--moe-expert-parallel 1")
 @pytest.mark.parametrize(
     "layout",
     [
@@ -74,6 +77,7 @@ def test_a_dummy_after_a_real_batch_loses_nothing(trained, layout):
     assert overflows[1] == pytest.approx(overflows[0], abs=2e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(
     ("precision", "tolerance"),
@@ -105,6 +109,7 @@ def _overflow_once_in_the_last_ranks_experts():
     Trainer.clip_grad_norm = clip
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["--fp16", "--memory-efficient-fp16"])
 def test_an_overflow_in_one_ranks_experts_skips_the_step_on_all(pairs, tmp_path, precision):
     flags = f"{precision} --fp16-init-scale 4 --optimizer adam --lr 1e-3 --save-dir"
@@ -114,6 +119,7 @@ def test_an_overflow_in_one_ranks_experts_skips_the_step_on_all(pairs, tmp_path,
     assert load(tmp_path)["model"]["decoder.layers.1.moe_layer.experts.w_in"].isfinite().all()
 
 
+@pytest.mark.slow
 def test_sqrt_world_size_scales_only_the_experts_step(trained):
     step = "--max-update 1 --clip-norm 0"
     start, plain, rooted = (
@@ -143,6 +149,7 @@ def _record_router_inputs(folder):
     torch.nn.modules.module.register_module_forward_pre_hook(record)
 
 
+@pytest.mark.slow_except("2---criterion moe_cross_entropy --ddp-backend legacy_ddp")
 @pytest.mark.parametrize(
     ("ranks", "flags"),
     [
@@ -178,6 +185,7 @@ def test_the_auxiliary_loss_reaches_the_router_once(trained, pairs, tmp_path, ra
         assert figures["loss"] - figures["inner_loss"] == pytest.approx(added, abs=2e-3)
 
 
+@pytest.mark.slow
 def test_eval_bleu_finishes_on_uneven_ranks_with_the_bleu_of_one(trained, pairs):
     flags = (
         "--optimizer adam --lr 1e-2 --max-epoch 4 --validate-interval 4 --save-interval 4 "
@@ -193,6 +201,7 @@ def test_eval_bleu_finishes_on_uneven_ranks_with_the_bleu_of_one(trained, pairs)
     assert again["loss"] == pytest.approx(logged(alone, "valid")["loss"], abs=2e-3)
 
 
+@pytest.mark.slow
 def test_ranks_with_no_data_at_all_finish(trained):
     flags = "--batch-size 64 --max-epoch 2 --eval-bleu --eval-bleu-args '{\"max_len_b\": 3}'"
     alone, together = (logged(trained(flags, ranks)[1], "valid") for ranks in (1, 4))
@@ -209,6 +218,7 @@ def _fail_on_rank(rank, error):
         FairseqTask.train_step = step
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rank", "error"), [(1, RuntimeError("out of memory")), (0, KeyError())])
 def test_a_failure_on_one_rank_ends_all(pairs, tmp_path, rank, error):
     fault = functools.partial(_fail_on_rank, rank, error)
@@ -216,6 +226,7 @@ def test_a_failure_on_one_rank_ends_all(pairs, tmp_path, rank, error):
     assert (tmp_path / "crash.pt").exists() == (rank == 0)
 
 
+@pytest.mark.slow
 def test_a_dense_model_trains_as_without_our_patches(pairs, tmp_path):
     flags = f"{DENSE} --dropout 0.1 --update-freq 2 --ddp-backend legacy_ddp --store-ema"
     flags += " --distributed-backend gloo --save-dir"
@@ -228,6 +239,7 @@ def test_a_dense_model_trains_as_without_our_patches(pairs, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_user_dir_works_with_ones_own_fairseq(trained, pairs, tmp_path):
     folder = Path(launch(BIN / "moe", "setup fairseq --path user-dir").strip())
     flags = "--user-dir", folder, "--save-dir", tmp_path

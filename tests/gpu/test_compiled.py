@@ -79,6 +79,7 @@ def entry_points():
     }
 
 
+@pytest.mark.slow_except("sm_90")
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_kernel_in_bf16(target):
     found = compiled(target, OPERATORS, torch.bfloat16)
@@ -91,11 +92,13 @@ def test_every_kernel_in_bf16(target):
     assert_sound(target, found)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 def test_the_products_in_fp32(target):
     assert_sound(target, compiled(target, PRODUCTS, torch.float32))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100", "sm_120", "gfx942"])
 def test_fp32_products_are_in_tf32_if_torchs_are(target, request):
     request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
@@ -103,6 +106,7 @@ def test_fp32_products_are_in_tf32_if_torchs_are(target, request):
     assert_sound(target, compiled(target, PRODUCTS, torch.float32), tf32=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", PIPELINES)
 def test_the_products_of_real_models(target):
     backend = backend_for(target)
@@ -123,6 +127,7 @@ def test_the_products_of_real_models(target):
         assert ("cp.async.bulk.tensor" in assembly(binary)) == described, name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "dtype", "activation", "biased"),
     [
@@ -140,6 +145,7 @@ def test_other_activations_biases_and_fp16(target, dtype, activation, biased):
     assert_sound(target, compiled(target, PRODUCTS[1:], dtype, activation, biased))
 
 
+@pytest.mark.slow
 def test_options_and_sizes_of_one():
     """Triton turns a 1 into a constant, which the interpreter does not."""
     backend, one, rule = backend_for("sm_90"), torch.ones(1, 1), GateRule(1, sigmoid=True)

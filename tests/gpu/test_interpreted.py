@@ -35,6 +35,7 @@ def outcomes_of(name):
     return dict(conformance.run(moe_backends.registered()[name], CPU))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAMILIES)
 def test_conformance_in_three_dtypes(interpreted, name):
     outcomes, lacking_fp8 = interpreted(outcomes_of, name), 3 * (name == "xpu")
@@ -116,6 +117,7 @@ def whole_layer():
     torch.testing.assert_close(*outcomes)
 
 
+@pytest.mark.slow_except("plan_padded_with_zeros", "whole_layer")
 @pytest.mark.parametrize(
     "case",
     [
@@ -157,5 +159,6 @@ def recipe_on_two_ranks():
     run_ranks(2, train_on_each_backend, seconds=280)
 
 
+@pytest.mark.slow
 def test_the_lm_recipe_on_two_ranks_equals_reference(interpreted):
     interpreted(recipe_on_two_ranks)

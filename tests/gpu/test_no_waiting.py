@@ -45,6 +45,7 @@ def on_fake_tensors(backend, operator, call):
         return getattr(backend, operator)(*fake)
 
 
+@pytest.mark.slow_except("cuda")
 @pytest.mark.parametrize("backend", BACKENDS.values(), ids=BACKENDS)
 def test_each_operator(backend, launches):
     for operator in OPERATORS:

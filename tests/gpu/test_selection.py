@@ -158,6 +158,7 @@ Comparison(["16,16,16,2,1"], ["bfloat16"], 1, "reference", peers=QUICK_PEERS).ru
 """
 
 
+@pytest.mark.slow
 def test_triton_loads_only_when_needed_and_the_hardware_tests_need_no_other_package():
     root = Path(__file__).parents[2]
     subprocess.run([sys.executable, "-c", ON_A_BARE_MACHINE], cwd=root, check=True)

@@ -40,6 +40,7 @@ def tiles_in(output):
     return eval(source, {"KernelTiles": KernelTiles, "Tiles": Tiles})
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_every_stage_passes(tmp_path):
     done = gpu(tmp_path, "--rehearse")
@@ -77,6 +78,7 @@ def test_second():
 """
 
 
+@pytest.mark.slow
 def test_an_assertion_on_the_device_costs_one_test(tmp_path):
     (file := tmp_path / "spoiling.py").write_text(SPOILS_THE_DEVICE)
     done = gpu(tmp_path, file, "-k", "spoiling", "--rehearse", "--stages", "graphs")
@@ -85,6 +87,7 @@ def test_an_assertion_on_the_device_costs_one_test(tmp_path):
     assert "test_first RuntimeError: device-side assert triggered" in done.stdout
 
 
+@pytest.mark.slow
 def test_a_time_limit_costs_one_stage(tmp_path):
     (tmp_path / "stuck.py").write_text("import time; time.sleep(600)")
     stages = ["graphs", "tiles"]
@@ -100,6 +103,7 @@ def test_no_process_outlives_its_stage(tmp_path):
     assert (tmp_path / "log").read_text() == "left\n"
 
 
+@pytest.mark.slow
 @pytest.mark.hardware
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="there is a GPU")
 def test_without_a_gpu_it_says_so(tmp_path):

@@ -91,6 +91,7 @@ def assert_as_eager(experts, fused, tolerance=1e-12):
     experts.config._experts_implementation = OURS
 
 
+@pytest.mark.slow
 def test_every_architecture_but_four_is_fused_and_equals_eager():
     assert len(classes()) >= 73
     slow, seen = set(), set()
@@ -176,6 +177,7 @@ def test_a_change_after_the_first_call_is_followed(change):
     assert_as_eager(experts, fused)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["gpt_oss", "deepseek_v4", "gemma4", "nemotron_h", "lfm2_moe"])
 def test_the_first_call_may_be_compiled_and_follows_a_change(kind):
     torch.compiler.reset()

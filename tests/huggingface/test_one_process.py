@@ -65,6 +65,7 @@ def test_half_precision_and_autocast(kind):
         assert 0 < (y - exact).norm() < 0.02 * exact.norm()
 
 
+@pytest.mark.slow_except("mixtral")
 @pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
 def test_a_block_compiles_to_one_graph(kind):
     block, x = tiny(kind).model.layers[0].mlp, torch.randn(2, 3, 16)

@@ -21,6 +21,7 @@ def initialised(rank, kind, layout):
     return full_state_dict(model)
 
 
+@pytest.mark.slow_except("mixtral-layout0")
 @pytest.mark.parametrize(("kind", "layout"), [("mixtral", {}), ("gpt_oss", {"expert_slices": 2})])
 def test_initialising_after_sharding_draws_the_weights_of_one_process(kind, layout):
     expected = initialised(0, kind, None)
@@ -47,6 +48,7 @@ def with_a_draft(rank):
         on_rank_0_alone()
 
 
+@pytest.mark.slow
 def test_a_sharded_draft_model():
     run_ranks(2, with_a_draft)
 
@@ -78,6 +80,7 @@ def trained_on_images(rank, layout):
     return full_state_dict(model)
 
 
+@pytest.mark.slow_except("{}")
 @pytest.mark.parametrize("layout", [{}, {"expert_parallel": 1}], ids=str)
 def test_a_rank_whose_batch_is_all_text(layout):
     assert_same(run_ranks(2, trained_on_images, layout)[0], trained_on_images(0, None))

@@ -42,6 +42,7 @@ def train_generate_merge(rank, kind, layout, adapt_first, folder):
     return text
 
 
+@pytest.mark.slow_except("qwen3_moe-layout0-False")
 @pytest.mark.parametrize(
     ("kind", "layout", "adapt_first"),
     [("qwen3_moe", {}, False), ("olmoe", {"expert_slices": 2, "slice_mode": "model"}, True)],
@@ -95,6 +96,7 @@ def train_and_save(rank, folder):
             model(**batch())
 
 
+@pytest.mark.slow
 def test_experts_that_an_adapter_trains_are_saved_whole_and_never_mixed_with_the_base(tmp_path):
     run_ranks(2, train_and_save, tmp_path)
     stock = with_trained_experts(tiny("olmoe", "eager"))

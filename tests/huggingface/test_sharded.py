@@ -37,6 +37,7 @@ def load_train_save(rank, ranks, folder, options):
     return held, output.logits.detach(), output.loss.detach()
 
 
+@pytest.mark.slow_except("mixtral-2-options0", "deepseek_v3-2-options4", "gpt_oss-2-options5")
 @pytest.mark.parametrize(
     ("kind", "ranks", "options"),
     [
@@ -78,6 +79,7 @@ def with_each_wrapper(rank, folder):
     return [in_bf16(rank, folder, fsdp) for fsdp in (True, False)]
 
 
+@pytest.mark.slow
 def test_fsdp_takes_a_router_that_stays_in_fp32(tmp_path):
     tiny("deepseek_v3", "eager").save_pretrained(tmp_path)
     torch.testing.assert_close(*run_ranks(2, with_each_wrapper, tmp_path)[0])
@@ -127,6 +129,7 @@ def generate(rank, fsdp):
         return texts + [continued(model, row, 3) for row in range(2 * rank)]
 
 
+@pytest.mark.slow_except("False")
 @pytest.mark.parametrize("fsdp", [False, True])
 def test_ranks_generate_for_different_lengths_of_time(fsdp):
     stock = tiny("qwen2_moe", "eager", output_router_logits=False).eval()

@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 from unittest import mock
 
+import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
@@ -152,6 +153,7 @@ def load_and_save(_, classes):
         from_pretrained(folder, model_class, device_map="cpu").save_pretrained(folder / "again")
 
 
+@pytest.mark.slow
 def test_converted_weights_survive_the_round_trip(tmp_path):
     writers = as_mxfp4, as_fp8, as_square_matrices
     classes = {tmp_path / write.__name__: write(tmp_path / write.__name__) for write in writers}

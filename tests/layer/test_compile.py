@@ -73,6 +73,7 @@ def train(layer, forward, counts):
     return results, layer.state_dict()
 
 
+@pytest.mark.slow_except("unfused-aot_eager")
 @pytest.mark.parametrize(
     ("setting", "backend"),
     [
@@ -91,6 +92,7 @@ def test_one_full_graph_trains_on_any_length(setting, backend):
         train(twin, torch.compile(twin, fullgraph=True, dynamic=True, backend=backend), [5])
 
 
+@pytest.mark.slow
 def test_one_full_graph_without_a_mask():
     layer = MoE(DIM, 5, 4, capacity_factor=0.8, z_weight=0.1).double()
     eager = copy.deepcopy(layer)
@@ -99,6 +101,7 @@ def test_one_full_graph_without_a_mask():
     assert_same(mine, train(eager, lambda x, _: eager(x), [9, 4]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("inside", [True, False], ids=["inside", "outside"])
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_with_activation_checkpointing_inside_or_outside(reentrant, inside):
@@ -130,6 +133,7 @@ def sharded(rank):
     assert_same(train(layer, compiled, [4 + rank]), train(eager, parallelize(eager), [4 + rank]))
 
 
+@pytest.mark.slow
 def test_a_sharded_layer_compiles_round_its_exchange():
     run_ranks(2, sharded)
 
@@ -150,6 +154,7 @@ def test_export(setting, tmp_path):
         assert_same(exported(*inputs(count)), layer(*inputs(count)))
 
 
+@pytest.mark.slow_except("default")
 @pytest.mark.parametrize("setting", [*SETTINGS, "listed"])
 def test_onnx(setting, tmp_path):
     runtime, onnx = pytest.importorskip("onnxruntime"), pytest.importorskip("onnx")
@@ -194,6 +199,7 @@ def test_exported_expert_choice_with_a_quota_of_one_or_more(traced):
         assert_same(exported(x), layer(x))
 
 
+@pytest.mark.slow
 def test_a_cuda_graph_leaves_out_the_operators_that_read_the_ledger():
     """It would replay the gradient and the counts that they found when it was captured."""
     reading = set()

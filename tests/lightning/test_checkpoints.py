@@ -30,6 +30,7 @@ def resumed_on_one_rank(_, path, strategy):
     return module.state_dict()
 
 
+@pytest.mark.slow_except("full-False")
 @pytest.mark.parametrize("fsdp", [False, True])
 @pytest.mark.parametrize("form", ["full", "sharded"])
 def test_saved_on_2_ranks_resumes_on_1_and_4(form, fsdp, tmp_path):
@@ -60,11 +61,13 @@ def best(rank, folder, strategy):
     assert last < keeper.best_model_score
 
 
+@pytest.mark.slow_except("{}")
 @pytest.mark.parametrize("strategy", [{}, {"checkpoint": "sharded"}, {"fsdp": True}], ids=str)
 def test_testing_the_best_checkpoint(strategy, tmp_path):
     run_ranks(2, best, tmp_path, strategy)
 
 
+@pytest.mark.slow
 def test_weight_averaging_is_saved_whole_and_resumes(tmp_path):
     expected = saving(None, tmp_path / "one", None, True)[0]
     run_ranks(2, functools.partial(saving, max_epochs=1), tmp_path / "two", {}, True)

@@ -46,6 +46,7 @@ def resumed(rank, kind, strategy, folder):
     )
 
 
+@pytest.mark.slow_except("OneBitLamb-strategy0")
 @pytest.mark.parametrize(
     ("kind", "strategy"),
     [
@@ -77,6 +78,7 @@ def by_hand(rank):
     assert module.synchronised == [True] * 3 + [False] * (STEPS - 3)
 
 
+@pytest.mark.slow
 def test_ddp_stays_stopped_in_manual_optimisation():
     run_ranks(2, by_hand)
 

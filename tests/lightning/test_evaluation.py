@@ -98,6 +98,7 @@ def logged(rank, sizes):
     return history.steps, module.seen
 
 
+@pytest.mark.slow_except("rank 2 empty")
 @pytest.mark.parametrize("sizes", [UNEVEN[:3], UNEVEN[2::-1]], ids=["rank 2 empty", "rank 0 empty"])
 def test_every_reduction_and_metric_is_that_of_one_process(sizes):
     expected = logged(None, sizes)[0]
@@ -114,6 +115,7 @@ def evaluated(rank, stage):
     ]
 
 
+@pytest.mark.slow_except("validate")
 @pytest.mark.parametrize("stage", ["validate", "test"])
 def test_evaluation_without_fit(stage):
     assert run_ranks(3, evaluated, stage) == pytest.approx(
@@ -141,6 +143,7 @@ def predicted(rank, ranks, strategy):
     return [pair for batch in trainer.predict(module, data) for pair in batch], module.seen
 
 
+@pytest.mark.slow_except("2-{}")
 @pytest.mark.parametrize(
     ("ranks", "strategy"), [(2, {}), (4, {}), (4, {"expert_parallel": 2, "fsdp": True})], ids=str
 )

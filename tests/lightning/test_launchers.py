@@ -14,6 +14,8 @@ from tests.lightning.modules import UNEVEN, fit
 from tests.models import assert_same
 from tests.ranks import free_port
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = Path(__file__).with_name("script.py")
 
 

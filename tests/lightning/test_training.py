@@ -39,6 +39,11 @@ def check(sizes, strategy=None, **options):
     assert_all_equal(results, fit(None, sizes, **options))
 
 
+@pytest.mark.slow_except(
+    "((4, 5, 6, 7, 1), (8, 2), ())-{}-sized",
+    "((), (8, 2), (4, 5, 6, 7, 1))-{}-iterable",
+    "((4, 5, 6, 7, 1), (8, 2), (), (3, 9, 10))-{'expert_parallel': 2, 'fsdp': True}-sized",
+)
 @pytest.mark.parametrize("stream", [False, True], ids=["sized", "iterable"])
 @pytest.mark.parametrize(
     ("sizes", "strategy"),
@@ -58,6 +63,10 @@ def test_uneven_batches_in_each_layout(sizes, strategy, stream):
     check(sizes, strategy, stream=stream)
 
 
+@pytest.mark.slow_except(
+    "{'net': {'reentrant': True}, 'limit_val_batches': 0}",
+    "{'net': {'balance_scope': 'step'}, 'accumulate_grad_batches': 5, 'max_epochs': 1}",
+)
 @pytest.mark.parametrize(
     "options",
     [
@@ -87,6 +96,7 @@ class OwnAuxLoss(Module):
         return add_aux_loss(self, super().training_step(batch))
 
 
+@pytest.mark.slow
 def test_layers_built_late_or_on_the_meta_device():
     results = run_ranks(3, fit, UNEVEN[:3], {}, Late, {"device": "meta"})
     assert_all_equal(results, fit(None, UNEVEN[:3]))
@@ -177,6 +187,7 @@ def combined(rank, ranks):
     return outcome(trainer, module)
 
 
+@pytest.mark.slow
 def test_combined_loaders():
     assert_all_equal(run_ranks(3, combined, 3), combined(None, None))
 
@@ -187,12 +198,14 @@ def stopped(rank, sizes):
     )
 
 
+@pytest.mark.slow
 def test_early_stopping_with_an_empty_rank_0():
     expected = stopped(None, UNEVEN[2::-1])
     assert expected[2] == 9
     assert_all_equal(run_ranks(3, stopped, UNEVEN[2::-1]), expected)
 
 
+@pytest.mark.slow_except("bf16-mixed")
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "bf16-true", "16-true"])
 def test_each_precision(precision):
     options = {
@@ -244,6 +257,7 @@ def compiled(rank):
     return outcome(trainer, module)
 
 
+@pytest.mark.slow
 def test_a_compiled_module():
     assert_all_equal(run_ranks(2, compiled, seconds=200), fit(None, UNEVEN[:2], max_epochs=1))
 
@@ -318,5 +332,6 @@ def with_a_large_weight(rank):
     assert largest <= module.table.nbytes  # DDP broadcasts one copy.
 
 
+@pytest.mark.slow
 def test_looking_for_drift_makes_no_wide_copy_of_a_weight():
     run_ranks(2, with_a_large_weight)

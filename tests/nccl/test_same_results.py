@@ -15,6 +15,7 @@ from tests.parallel import faults, layouts
 from tests.ranks import here, run_ranks
 
 
+@pytest.mark.slow_except("{'reentrant': True}")
 @pytest.mark.parametrize(
     "options",
     [{"reentrant": True}, {"expert_slices": 2, "slice_mode": "data", "meta": True}],
@@ -38,6 +39,7 @@ def test_two_levels_chunks_and_tensor_parallel_ranks():
     run_ranks(4, in_two_levels)
 
 
+@pytest.mark.slow
 def test_a_pipeline():
     layouts.check_pipeline(2, {})
 
@@ -46,6 +48,7 @@ def test_an_exception_while_serving():
     run_ranks(2, faults.failing_while_serving)
 
 
+@pytest.mark.slow
 def test_prediction():
     assert run_ranks(3, modules.predicted_unevenly) == list(map(list, modules.UNEVEN[:3]))
 
@@ -56,6 +59,7 @@ def unstopped(_):
     return model.state_dict()
 
 
+@pytest.mark.slow
 def test_a_background_save_resumes_in_another_layout(tmp_path):
     run_ranks(2, halves.first_half, 2, "built-in", {}, tmp_path)
     layout = {"expert_parallel": 1, "fsdp": True}
@@ -70,6 +74,7 @@ def resumed_fit(rank, sizes, path):
     return modules.fit(rank, sizes, resume=path)
 
 
+@pytest.mark.slow
 def test_lightning_trains_on_uneven_batches_saves_and_resumes(tmp_path):
     sizes = (4, 5), ()
     results = run_ranks(2, resumed_fit, sizes, tmp_path / "saved.ckpt")

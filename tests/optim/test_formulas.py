@@ -143,6 +143,7 @@ def compare(rank, size):
             assert local or all(torch.equal(own, theirs) for theirs in from_every_rank(own, None))
 
 
+@pytest.mark.slow_except("2")
 @pytest.mark.parametrize("size", [2, 3])
 def test_every_phase_equals_the_formulas(size):
     run_ranks(size, compare, size)

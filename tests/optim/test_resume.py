@@ -49,6 +49,7 @@ def resume_in_every_way(rank, kind, experts, layout, folder):
             assert_identical((list(model.parameters()), optimizer.state_dict()["state"]), expected)
 
 
+@pytest.mark.slow_except("2-OneBitAdam-built-in-layout0")
 @pytest.mark.parametrize(
     ("size", "kind", "experts", "layout"),
     [

@@ -7,11 +7,25 @@ from tests.parallel.layouts import check_layout, check_pipeline, variants
 pytestmark = pytest.mark.usefixtures("reused_ranks")
 
 
+@pytest.mark.slow_except(
+    "2ranks-parallel=auto-slices=1",
+    "3ranks-parallel=auto-slices=1-overlap",
+    "2ranks-parallel=1-slices=1",
+    "4ranks-parallel=2-slices=1-reentrant=True",
+    "2ranks-parallel=1-slices=2-slice_mode=data",
+    "4ranks-parallel=auto-slices=1-two-levels",
+    "4ranks-parallel=2-slices=2-slice_mode=model-two-levels-overlap",
+    "2ranks-parallel=2-slices=1-fsdp=True",
+    "4ranks-parallel=2-slices=1-tensor_parallel=2-fsdp=True",
+    "2ranks-parallel=2-slices=1-tensor_parallel=2",
+    "2ranks-parallel=2-slices=1-meta=True",
+)
 @pytest.mark.parametrize(("ranks", "options"), list(variants()))
 def test_equals_one_process(ranks, options):
     check_layout(ranks, options)
 
 
+@pytest.mark.slow_except("2-{}")
 @pytest.mark.parametrize(
     ("width", "options"),
     [

@@ -163,6 +163,7 @@ def dying(rank, how):
     return "raised"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["killed", "stuck"])
 def test_the_others_fail_within_the_timeout_when_a_rank_is_lost(how):
     assert run_ranks(3, dying, how, may_die=[1], seconds=25)[::2] == ["raised", "raised"]

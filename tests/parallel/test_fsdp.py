@@ -82,6 +82,7 @@ def with_mixed_dtypes(rank, folder):
     return state, first + second
 
 
+@pytest.mark.slow_except("2")
 @pytest.mark.parametrize("size", [2, 4])
 def test_parameters_of_two_dtypes_train_as_in_one_process(size, tmp_path):
     found = run_ranks(size, with_mixed_dtypes, tmp_path / "checkpoint")
@@ -135,6 +136,7 @@ def with_selective_checkpointing(rank, kind):
     return [train(model, [rank]) for model in models]
 
 
+@pytest.mark.slow_except("2-built-in")
 @pytest.mark.parametrize(("size", "kind"), [(2, "built-in"), (4, "listed")])
 def test_selective_checkpointing_changes_nothing(size, kind):
     expected, norms = train(Blocks(lambda: Block(kind)), range(size))

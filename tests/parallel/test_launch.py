@@ -79,12 +79,14 @@ def mpirun(processes, *command, **variables):
     return subprocess.check_output(command, env=os.environ | variables, text=True, timeout=200)
 
 
+@pytest.mark.slow
 def test_a_run_under_open_mpi_equals_one_without_a_launcher():
     size, norm = mpirun(2, "-c", PROGRAM).split()[-2:]
     alone = subprocess.check_output([sys.executable, "-c", PROGRAM], text=True).split()[-2:]
     assert (size, alone) == ("2", ["1", norm])
 
 
+@pytest.mark.slow
 def test_tutel_s_launcher_under_open_mpi(tmp_path):
     (program := tmp_path / "program.py").write_text(TUTEL_PROGRAM)
     command = ["-m", "moe_integrations.tutel.launcher.run", "-m", "moe_integrations.tutel", program]

@@ -136,6 +136,9 @@ def trained(rank, kind, options):
     assert_same(full_state_dict(ddp), {} if rank else whole.state_dict())
 
 
+@pytest.mark.slow_except(
+    "stacked-{'expert_parallel': 2}", "listed-{'expert_parallel': 2, 'fsdp': True}"
+)
 @pytest.mark.parametrize(
     "options", [{}, {"expert_parallel": 2}, {"expert_parallel": 2, "fsdp": True}], ids=str
 )

@@ -29,6 +29,9 @@ def experts_only(rank, kind, options):
     assert_same(full_state_dict(layer), {} if rank else whole.state_dict())
 
 
+@pytest.mark.slow_except(
+    "built-in-{'expert_parallel': 2}", "stacked-{'expert_parallel': 2, 'fsdp': True}", "listed-{}"
+)
 @pytest.mark.parametrize(
     "options", [{}, {"expert_parallel": 2}, {"expert_parallel": 2, "fsdp": True}], ids=str
 )

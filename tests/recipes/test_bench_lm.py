@@ -9,6 +9,8 @@ from moe_recipes.train import compose_recipe
 from tests.ranks import _context
 from tests.recipes.runs import TINY
 
+pytestmark = pytest.mark.slow
+
 lm = pytest.importorskip("moe_recipes.bench.lm")
 
 NAMES = ("ours, sharded", "ours, replicated", "transformers", "dense")

@@ -30,6 +30,7 @@ def bench(name, options=""):
     cli.main(["bench", "--model", name, "--dtypes", "float32", "--rounds", "1", *options.split()])
 
 
+@pytest.mark.slow
 def test_each_contender_runs_the_prompt_the_decoding_steps_and_training(tmp_path, monkeypatch):
     calls = {OURS: [], "grouped_mm": []}
     for name, seen in calls.items():
@@ -56,6 +57,7 @@ def test_the_text_goes_through_the_models_tokenizer(tmp_path, tokenizer_folder):
     assert "data" in model.PretrainedTokenizer(name).decode(ids[0].tolist())
 
 
+@pytest.mark.slow
 def test_experts_with_other_outputs_are_not_timed(tmp_path, monkeypatch):
     forward = ALL_EXPERTS_FUNCTIONS[OURS]
     monkeypatch.setitem(ALL_EXPERTS_FUNCTIONS._global_mapping, OURS, lambda *a: 1.1 * forward(*a))

@@ -57,6 +57,7 @@ def test_a_run_leaves_a_summary_and_both_logs(run):
     assert events.PluginTagToContent("hparams")
 
 
+@pytest.mark.slow
 def test_a_run_is_written_over_only_when_asked_and_never_for_bad_input(run, tmp_path):
     shutil.copytree(run, folder := tmp_path / "run")
     mine = {"notes.txt", "logs/chat.txt", "checkpoints/best.ckpt", "model/config.json"}
@@ -81,6 +82,7 @@ def test_a_run_is_written_over_only_when_asked_and_never_for_bad_input(run, tmp_
     assert not any("version_1" in name or "tensorboard" in name for name in left)
 
 
+@pytest.mark.slow
 def test_multirun_with_a_users_own_config_folder(tmp_path):
     (tmp_path / "mine/router").mkdir(parents=True)
     (tmp_path / "mine/router/calm.yaml").write_text("z_weight: 0.5")
@@ -108,6 +110,7 @@ def test_the_message_shows_how_to_quote_a_path(name, tmp_path):
     assert compose_recipe(shlex.split(advice)).data.path == name
 
 
+@pytest.mark.slow
 def test_a_path_with_brackets_and_umlauts_trains(tmp_path):
     (text := tmp_path / "Bücher [1]" / "a (1).txt").parent.mkdir()
     text.write_text(TEXT, "utf-16")

@@ -24,6 +24,7 @@ def test_each_choice_builds_its_optimizer(choice):
     assert type(optimizer).__name__.lower() == choice.replace("_", "")
 
 
+@pytest.mark.slow
 def test_the_benchmark_runs_on_loopback(monkeypatch, capsys):
     monkeypatch.setattr(all_reduce, "MEBIBYTES", 1)
     cli.main(["bench", "--all-reduce", "--rounds", "1"])

@@ -22,6 +22,7 @@ def _small_and_on_the_cpu(monkeypatch):
     monkeypatch.setitem(SHAPES, "decode", SHAPE._replace(activation="relu", training=False))
 
 
+@pytest.mark.slow
 def test_the_report_has_versions_backends_the_suite_and_the_benchmark(capsys):
     cli.main(["doctor"])
     report, count = capsys.readouterr().out, len(conformance.checks())

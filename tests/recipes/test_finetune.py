@@ -67,6 +67,7 @@ def check_record(run, start):
         assert record["preferences"][1] == json.loads(json.dumps(expected))
 
 
+@pytest.mark.slow_except("mixtral")
 @pytest.mark.parametrize("kind", ["llama", "mixtral"])
 def test_it_starts_as_the_model_learns_and_leaves_a_folder(kind, models, text, tmp_path, capsys):
     options = [*RUN, f"model.name={models / kind}", f"data.path={text}"]
@@ -94,6 +95,7 @@ def test_it_starts_as_the_model_learns_and_leaves_a_folder(kind, models, text, t
     assert again["val_loss"] == val_loss_of(tmp_path / "c" / "model")
 
 
+@pytest.mark.slow_except("-model.name")
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [

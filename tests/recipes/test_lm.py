@@ -41,6 +41,7 @@ def test_val_loss_is_the_mean_over_the_last_tenth(alone):
     assert summary["val_loss"] == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.slow_except("sliced")
 @pytest.mark.parametrize("layout", ["replicated", "sliced", "fsdp"])
 def test_each_layout_equals_one_process(layout, alone, text, tmp_path):
     summary = moe_train(tmp_path, *RUN, f"data.path={text}", f"layout={layout}")
@@ -55,6 +56,7 @@ def test_a_run_of_two_ranks_goes_on_in_one_process(alone, text, tmp_path):
     assert summary["val_loss"] == pytest.approx(alone[1]["val_loss"], abs=1e-5)
 
 
+@pytest.mark.slow
 def test_the_dense_model_and_accumulation(tmp_path):
     """With no balance loss, passes over parts of a step add up to the step."""
     dense = [*RUN, "model.num_experts=0", "data.val_tokens=256"]
@@ -123,6 +125,7 @@ def test_generation_feeds_one_token_a_step_and_restarts_from_half_a_context():
         torch.testing.assert_close(logits, decoder(torch.tensor([window]))[0, -1])
 
 
+@pytest.mark.slow
 def test_a_checkpoint_carries_its_tokenizer(text, tokenizer_folder, tmp_path, capsys):
     shutil.copytree(tokenizer_folder, own := tmp_path / "tokenizer")
     options = [f"data.path={text}", f"data.tokenizer={own}", "trainer.sharded_checkpoint=true"]

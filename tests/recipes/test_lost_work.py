@@ -75,6 +75,7 @@ def spoiling(what):
     return mock.patch.object(LanguageModel, "on_train_batch_end", spoil)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("what", "more", "cause"),
     [
@@ -108,6 +109,7 @@ class SecondRun(DummyLogger):
         (self.folder / "refused").touch()
 
 
+@pytest.mark.slow
 def test_a_run_has_its_folder_to_itself(tmp_path):
     moe_train(
         tmp_path, *SHORT, f"+logger.second={{_target_:{__name__}.SecondRun,save_dir:{tmp_path}}}"
@@ -115,6 +117,7 @@ def test_a_run_has_its_folder_to_itself(tmp_path):
     assert (tmp_path / "refused").exists()
 
 
+@pytest.mark.slow
 def test_a_run_in_its_corpus_s_folder_neither_removes_the_text_nor_reads_itself(tmp_path):
     (chat := tmp_path / "logs" / "chat.txt").parent.mkdir()
     chat.write_text(TEXT, "utf-8")
@@ -149,6 +152,7 @@ class StoppingRank(DummyLogger):
             os.kill(os.getpid(), signal.SIGSTOP)
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_ends_a_run_with_a_stopped_rank(tmp_path):
     stopping = f"+logger.stop={{_target_:{__name__}.StoppingRank}}"
     outcome = command(*SMALL, stopping, f"output_dir={tmp_path}")
@@ -170,6 +174,7 @@ def at_home(folder):
     return mock.patch.dict(os.environ, HOME=str(folder))
 
 
+@pytest.mark.slow
 def test_every_path_takes_a_tilde(tmp_path, monkeypatch):
     (home := tmp_path / "home").mkdir()
     (home / "a.txt").write_text(TEXT, "utf-8")
@@ -196,6 +201,7 @@ def test_every_path_takes_a_tilde(tmp_path, monkeypatch):
         assert (home / name).exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sharded", [False, True])
 def test_a_full_disk_is_named_and_leaves_the_checkpoint_before(sharded, tmp_path):
     options = [*SHORT, f"trainer.sharded_checkpoint={sharded}", f"output_dir={tmp_path}"]

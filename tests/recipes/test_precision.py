@@ -53,6 +53,7 @@ def test_a_gpu_trains_in_bf16_unless_it_cannot_or_the_run_has_a_precision(tmp_pa
     assert run_ranks(2, precisions, tmp_path) == [[case[-1] for case in CASES]] * 2
 
 
+@pytest.mark.slow
 def test_a_run_in_fp32_goes_on_in_bf16_and_then_stays_there(tmp_path):
     options = [*TINY, "data.val_tokens=512", "logger=none", "trainer.devices=1"]
     moe_train(

@@ -55,6 +55,7 @@ def test_two_ranks_record_what_one_process_does(whole, text, tmp_path):
     assert column(alone, "counts")[0] == column(whole[1], "counts")[0]
 
 
+@pytest.mark.slow
 def test_a_resumed_run_has_every_step_once(whole, text, tmp_path):
     """The second part is run twice, so the folder's record is ahead of the checkpoint."""
     record_of(tmp_path, text, "trainer.max_steps=2")  # The warm-up does not depend on max_steps.
@@ -67,6 +68,7 @@ def test_a_resumed_run_has_every_step_once(whole, text, tmp_path):
     assert resumed | {"windows": None} == whole[1] | {"windows": None}
 
 
+@pytest.mark.slow
 def test_drops_are_the_assignments_over_capacity(text, tmp_path):
     record = record_of(tmp_path, text, "trainer.devices=1", "router.capacity_factor=1")
     over = (np.array(column(record, "counts")) - 2 * TOKENS_A_STEP // 4).clip(min=0).sum((1, 2))

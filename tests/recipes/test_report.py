@@ -52,6 +52,7 @@ def console_of(page, profile):
     return re.findall(r':CONSOLE[:(]\d+\)?\] "(.*?)", source: ', done.stderr.decode(), re.S)
 
 
+@pytest.mark.slow
 def test_chromium_draws_every_chart_and_keeps_names_and_tokens_as_text(text, tmp_path):
     moe_train(tmp_path / "real", f"data.path={text}", *TINY, "trainer.max_steps=4")
     record = json.loads((SAMPLES / "record-v1.json").read_text())

@@ -36,6 +36,7 @@ def assert_ends_alike(folder, unbroken):
     torch.testing.assert_close(weights(folder), unbroken[1], rtol=0, atol=0)
 
 
+@pytest.mark.slow_except("SIGTERM-command-more0")
 @pytest.mark.parametrize(
     ("name", "to", "more"),
     [
@@ -59,6 +60,7 @@ def test_a_signal_leaves_a_checkpoint_that_resumes(name, to, more, unbroken, tmp
     assert dict(zip(*(row.split(",") for row in resumed[:2]), strict=True))["step"] == str(step)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("to", "code"), [("group", -signal.SIGKILL), ("rank", 1)])
 def test_a_killed_run_resumes_from_its_periodic_checkpoint(to, code, unbroken, tmp_path):
     assert command(*RUN, f"output_dir={tmp_path}", signalling("SIGKILL", to, step=6)).code == code
@@ -73,6 +75,7 @@ def run_in_place(_, overrides):
     compose_recipe(overrides).run()
 
 
+@pytest.mark.slow
 def test_under_a_launcher_it_runs_on_the_launchers_ranks(unbroken, tmp_path):
     run_ranks(2, run_in_place, [*RUN, f"output_dir={tmp_path}"])
     assert_ends_alike(tmp_path, unbroken)

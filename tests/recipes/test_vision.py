@@ -16,6 +16,7 @@ PICTURE = np.full((SIZE, SIZE), 255, np.uint8)  # White, with a dark top left co
 PICTURE[:4, :4] = 64
 
 
+@pytest.mark.slow
 def test_the_default_run_reaches_95_percent_on_held_out_digits(tmp_path):
     summary = moe_train(tmp_path, "recipe=vision")
     assert summary["world_size"] == 2
@@ -26,6 +27,7 @@ def test_the_default_run_reaches_95_percent_on_held_out_digits(tmp_path):
     assert any(window["drops"] for window in record["windows"])
 
 
+@pytest.mark.slow
 def test_mixed_precision_clips_and_follows_fp32(folder, tmp_path):
     """It is the default on a GPU."""
     options = ["recipe=vision", f"data.path='{folder}'", "data.batch_size=8", "data.size=8"]

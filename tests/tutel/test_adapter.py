@@ -252,6 +252,7 @@ def test_net_and_system():
     run_ranks(4, collectives)
 
 
+@pytest.mark.slow
 def test_an_unedited_program_runs(tmp_path):
     (program := tmp_path / "program.py").write_text(PROGRAM)
     command = [sys.executable, "-m", "moe_integrations.tutel", program, "--flag"]

@@ -47,6 +47,7 @@ def test_matches_tutel(name, fused):
     check(0, name, fused, {}) if ranks == 1 else run_ranks(ranks, check, name, fused, {})
 
 
+@pytest.mark.slow_except("model")
 @pytest.mark.parametrize("parallel_type", ["model", "auto", "adaptive:0", "adaptive:2"])
 def test_every_way_to_move_tokens_matches(parallel_type):
     run_ranks(4, check, "ep4_sharded_top2", True, {"parallel_type": parallel_type, "use_2dh": True})
@@ -84,6 +85,7 @@ def test_the_low_level_functions_make_the_same_layer(name):
     assert_near(x.grad, given["grad_input"].flatten(0, 1), 1e-5)
 
 
+@pytest.mark.slow
 def test_the_losses_that_tutel_publishes():
     torch.set_num_threads(2)
     experts = {"type": "ffn", "count_per_node": 2, "hidden_size_per_expert": 2048}
