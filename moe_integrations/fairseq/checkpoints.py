@@ -17,6 +17,7 @@ from moe_integrations.parallel import state as whole
 from moe_integrations.parallel.tensors import Held, held_experts
 
 KEY, VERSION = "moe_integrations", 1  # Our entry in a checkpoint's extra_state.
+_KEY_OF_THE_BRANCH = re.compile(r"\.moe_layer\.(gate\.wg|experts\.0)\.")
 
 # trainer.py replaces these two after it has imported this file.
 _stock_state_dict, _stock_read = Trainer.state_dict, checkpoint_utils.load_checkpoint_to_cpu
@@ -73,15 +74,10 @@ def save_file(trainer: Trainer, stock: Stock, filename: str, extra_state: Any) -
         return stock(filename, extra_state)
 
 
-def optimizer_loader(trainer: Trainer) -> Stock:
-    """A `load_state_dict` for the optimizer that keeps this rank's part of the whole state."""
-    load = trainer.optimizer.load_state_dict
-
-    def load_own_part(full: dict[str, Any], *overrides: Any) -> None:
-        optimizer, held = trainer.optimizer.optimizer, _held_by_optimizer(trainer)
-        load(whole.own_optimizer_state(trainer.get_model(), optimizer, full, held), *overrides)
-
-    return load_own_part
+def load_own_moments(trainer: Trainer, _: object, stock: Stock, full: Any, *overrides: Any) -> None:
+    """The optimizer's `load_state_dict`, which keeps this rank's part of the `full` state."""
+    optimizer, held = trainer.optimizer.optimizer, _held_by_optimizer(trainer)
+    stock(whole.own_optimizer_state(trainer.get_model(), optimizer, full, held), *overrides)
 
 
 def load_own_average(ema: EMA, stock: Stock, state_dict: Any = None) -> None:
@@ -108,8 +104,6 @@ def read_one_file(path: str, *args: Any, **kwargs: Any) -> dict[str, Any]:
     state = _stock_read(path, *args, **kwargs)
     if (version := state["extra_state"].get(KEY, {}).get("version", VERSION)) > VERSION:
         raise Refused(f"{path!r} has format {version}; upgrade moe-integrations to read it")
-    if any(
-        re.search(r"\.moe_layer\.(gate\.wg|experts\.0)\.", key) for key in state.get("model", ())
-    ):
+    if any(map(_KEY_OF_THE_BRANCH.search, state.get("model", ()))):
         raise Refused(f"{path!r} is of fairseq's moe branch; run `moe checkpoint from-fairseq`")
     return state

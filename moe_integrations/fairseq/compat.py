@@ -22,6 +22,7 @@ from fairseq.models import distributed_fairseq_model
 from fairseq.models.transformer import transformer_encoder
 from fairseq.modules import transformer_layer
 from torch import Tensor, nn
+from torch.multiprocessing import start_processes
 
 from moe_backends._torch import COMPILER_MODULE
 from moe_integrations._patching import Around, StandIn, Stock, patch
@@ -90,10 +91,8 @@ if not all(part.isdigit() for part in torch.__version__.partition("+")[0].split(
     patch(transformer_layer, transformer_encoder, torch=StandIn(torch, __version__="2.8.0"))
 
 # These warnings are meant for fairseq's authors, and would show on every run.
-warnings.filterwarnings(
-    "ignore", r"\s*'\w+' is validated against ConfigStore|'pin_memory' argument"
-)
-warnings.filterwarnings("ignore", "Support for mismatched key_padding_mask")
+warnings.filterwarnings("ignore", r"\s*'\w+' is validated against ConfigStore")
+warnings.filterwarnings("ignore", "Support for mismatched key_padding_mask|'pin_memory' argument")
 warnings.filterwarnings("ignore", module=r"hydra\.|fairseq_cli\.hydra_train")
 warnings.filterwarnings("ignore", category=FutureWarning, module=r"(moe_integrations\.)?fairseq\.")
 
@@ -117,9 +116,7 @@ def start_ranks(stock: Stock, cfg: Any, main: Stock, **kwargs: Any) -> None:
         ranks.distributed_init_method = ranks.distributed_init_method or Path(folder, "s").as_uri()
         ranks.distributed_rank = None
         multiprocessing.set_forkserver_preload([main.__module__, __name__, COMPILER_MODULE])
-        torch.multiprocessing.start_processes(
-            _run_rank, (main, cfg, kwargs), size, start_method="forkserver"
-        )
+        start_processes(_run_rank, (main, cfg, kwargs), size, start_method="forkserver")
 
 
 def _run_rank(rank: int, main: Stock, cfg: Any, kwargs: dict[str, Any]) -> None:

@@ -126,11 +126,8 @@ def _add_experts(model: nn.Module, config: MoEConfig) -> None:
             if (side, index) in sparse - routed:
                 setattr(cfg, side, copy.copy(getattr(cfg, side)))
                 getattr(cfg, side).ffn_embed_dim = dense_widths[side]
-            block: Any = (
-                EncoderBlock(cfg)
-                if side == "encoder"
-                else DecoderBlock(cfg, no_encoder_attn=stack.layers[index].encoder_attn is None)
-            )
+            no_encoder = side == "decoder" and stack.layers[index].encoder_attn is None
+            block: Any = EncoderBlock(cfg) if side == "encoder" else DecoderBlock(cfg, no_encoder)
             if (side, index) in routed:
                 block.replace_feed_forward(_experts_for(block, cfg, config, len(routed)))
             if cfg.checkpoint_activations:

@@ -46,10 +46,8 @@ def saving_own_file(cfg: Any, trainer: Trainer) -> contextlib.ExitStack:
     """For a `with` block, in which every rank saves under a name of its own."""
     os.makedirs(cfg.save_dir, exist_ok=True)
     suffix = f"{trainer.checkpoint_suffix}-rank-{trainer.data_parallel_rank}"
-    # Both are properties, which only the class can replace.
-    return patch(
-        type(trainer), checkpoint_suffix=suffix, should_save_checkpoint_on_current_rank=True
-    )
+    kind = type(trainer)  # Both names are properties, which only the class can replace.
+    return patch(kind, checkpoint_suffix=suffix, should_save_checkpoint_on_current_rank=True)
 
 
 def _describe_shards(trainer: Trainer) -> dict[str, Any]:

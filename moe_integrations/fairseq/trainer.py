@@ -4,6 +4,7 @@ Each function and method is replaced once, here. A dense model passes through.
 """
 
 import contextlib
+import functools
 from typing import Any
 
 from fairseq import checkpoint_utils, models
@@ -45,7 +46,8 @@ def _build_optimizer(trainer: Trainer, stock: Stock) -> None:
         trainer.cfg.common.fp16_no_flatten_grads = True  # Each tensor has a scale of its own.
     stock()
     if is_sharded(trainer):
-        patch(trainer.optimizer, load_state_dict=checkpoints.optimizer_loader(trainer))
+        load = functools.partial(checkpoints.load_own_moments, trainer)
+        patch(trainer.optimizer, load_state_dict=Around(load))
         if compresses(trainer):
             training.tell_optimizer_the_replicas(trainer)
 

@@ -12,7 +12,7 @@ from fairseq.trainer import Trainer
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from moe_integrations._patching import Stock, patch
+from moe_integrations._patching import Around, Stock, patch
 from moe_integrations.collectives.groups import size_of
 from moe_integrations.fairseq.config import MoEConfig, Refused
 from moe_integrations.fairseq.layer import moe_layers, tag_experts
@@ -123,13 +123,12 @@ def clip_grad_norm(trainer: Trainer, stock: Stock, clip_norm: float) -> Tensor:
 
 def valid_step(trainer: Trainer, stock: Stock, sample: Any, raise_oom: bool = False) -> Any:
     """With --eval-bleu, each rank decodes for as long as its own sentences take."""
-    step = trainer.task.valid_step
 
-    def served(*args: Any, **kwargs: Any) -> Any:
+    def served(_: object, step: Stock, *args: Any, **kwargs: Any) -> Any:
         with serve_experts(trainer.model):
             return step(*args, **kwargs)
 
-    with patch(trainer.task, valid_step=served):
+    with patch(trainer.task, valid_step=Around(served)):
         return stock(sample, raise_oom=True)
 
 

@@ -23,15 +23,8 @@ from moe_backends._torch import hooks_of
 from moe_backends.activations import CURVES, DEFAULT_CLAMP, Formula, in_torch, name_of
 
 _LIMITS, _ALPHAS = ("limit", "swiglu_limit"), ("alpha", "swiglu_alpha")
-_ATTRIBUTES = {
-    *_LIMITS,
-    *_ALPHAS,
-    "act_fn",
-    "act",
-    "approximate",
-    "inplace",
-    "precomputed_constant",
-}
+_OTHERS = ("act_fn", "act", "approximate", "inplace", "precomputed_constant")
+_ATTRIBUTES = {*_LIMITS, *_ALPHAS, *_OTHERS}  # What an activation may read from its module.
 _FUNCTIONS = (FunctionType, BuiltinFunctionType)
 _TOLERANCE = 1e-5  # Some models compute their gate in fp32.
 

@@ -15,7 +15,7 @@ from moe_integrations.layer.base import ShardableLayer, layers_in
 
 
 def adopt(model: nn.Module) -> None:
-    """Safe to repeat. It checks everything first, and changes no result until experts are cut."""
+    """It checks everything first, changes no result by itself, and is safe to repeat."""
     pretrained = layers_in(model, PreTrainedModel)
     require_experts(pretrained)
     layers: dict[nn.Module, ExpertsLayer] = {}

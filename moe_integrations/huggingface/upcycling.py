@@ -42,12 +42,8 @@ def upcycle(
             f"model is of type {dense.model_type!r}; upcycle takes a dense model of type "
             f"{[kind.model_type for kind in _upcycled_configs]}"  # type: ignore[attr-defined]
         )
-    options = {
-        "num_experts": num_experts,
-        "top_k": top_k,
-        "balance_weight": balance_weight,
-        "z_weight": z_weight,
-    }
+    weights = {"balance_weight": balance_weight, "z_weight": z_weight}
+    options = {"num_experts": num_experts, "top_k": top_k, **weights}
     _replace_mlps(model, options)
     config = copy.deepcopy(dense)  # Another model may have been built from the same object.
     config.__class__ = _upcycled_configs[type(dense)]

@@ -177,10 +177,8 @@ class Lockstep(pl.Callback):
         self._signal = (signal, None)
 
     def on_train_start(self, *_: Any) -> None:
-        lengths = {
-            tuple(getattr(loader, "rank_lengths", ()))
-            for loader in tree_leaves(self._trainer.train_dataloader)
-        }
+        loaders = tree_leaves(self._trainer.train_dataloader)
+        lengths = {tuple(getattr(loader, "rank_lengths", ())) for loader in loaders}
         if len(lengths) > 1 and any(len(set(by_rank)) > 1 for by_rank in lengths):
             raise ValueError(_UNEVEN_COMBINATION)
 

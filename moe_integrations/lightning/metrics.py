@@ -155,18 +155,12 @@ def metrics_of_any_ranks(
         for metric in _metrics_in(module).values():
             stock = type(metric)._sync_dist is Metric._sync_dist
             if stock and metric.dist_sync_fn is None and metric.process_group is None:
-                stack.enter_context(patch(metric, _sync_dist=_ForThisRun(metric, sync)))
+                stack.enter_context(patch(metric, _sync_dist=_ForThisRun(sync, metric)))
         yield
 
 
-class _ForThisRun:
+class _ForThisRun(functools.partial[None]):
     """A method of one metric. A copy or a pickle of the metric gets torchmetrics' own again."""
 
-    def __init__(self, metric: Metric, function: Callable[..., None]) -> None:
-        self._metric, self._function = metric, function
-
-    def __call__(self, *arguments: Any, **keywords: Any) -> None:
-        self._function(self._metric, *arguments, **keywords)
-
     def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial, (Metric._sync_dist, self._metric)
+        return functools.partial, (Metric._sync_dist, *self.args)

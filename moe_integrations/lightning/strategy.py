@@ -145,9 +145,8 @@ class MoEStrategy(DDPStrategy):
         if ranks % size:
             raise ValueError(f"tensor_parallel is {size}; it must divide the {ranks} ranks")
         if size > 1:
-            self._mesh = self._mesh or init_device_mesh(
-                self.root_device.type, (ranks // size, size), mesh_dim_names=("dp", "tp")
-            )
+            kind, shape = self.root_device.type, (ranks // size, size)
+            self._mesh = self._mesh or init_device_mesh(kind, shape, mesh_dim_names=("dp", "tp"))
             self._module._device_mesh = self._mesh
 
     @property

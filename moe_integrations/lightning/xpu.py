@@ -76,9 +76,8 @@ class XPUAccelerator(Accelerator):
 
 def _wrap_in_ddp(strategy: Any, model: nn.Module) -> DistributedDataParallel:
     """Lightning's own makes a CUDA stream, and leaves out the hook on any other device."""
-    ddp = DistributedDataParallel(
-        model, device_ids=strategy.determine_ddp_device_ids(), **strategy._ddp_kwargs
-    )
+    device_ids = strategy.determine_ddp_device_ids()
+    ddp = DistributedDataParallel(model, device_ids=device_ids, **strategy._ddp_kwargs)
     if type(strategy)._register_ddp_hooks is DDPStrategy._register_ddp_hooks:
         hook = strategy._ddp_comm_state, strategy._ddp_comm_hook, strategy._ddp_comm_wrapper
         _register_ddp_comm_hook(ddp, *hook)

@@ -5,8 +5,7 @@ from torch.distributed import ProcessGroup
 from torch.optim.optimizer import ParamsT
 
 from moe_integrations.optim.base import CompressedOptimizer
-from moe_integrations.optim.options import defaults_among
-from moe_integrations.optim.spread import Spread
+from moe_integrations.optim.bucket import Spread
 
 
 class OneBitAdam(CompressedOptimizer):
@@ -40,7 +39,7 @@ class OneBitAdam(CompressedOptimizer):
         comm_backend_name: str = "nccl",
         cuda_aware: bool = False,
     ) -> None:
-        super().__init__(params, model, group, defaults_among(locals()))
+        super().__init__(locals())
 
     def _update(self, spread: Spread, step: int) -> None:
         for bucket in spread.buckets:

@@ -1,8 +1,9 @@
 """What the three optimizers share: their ranks, the frame of a step, and their state dict."""
 
 import warnings
+import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -10,20 +11,18 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
-from torch.optim.optimizer import ParamsT
 
-from moe_backends._torch import leave_scaling_to
+from moe_backends._torch import ddp_parameters, hooks_of, leave_scaling_to
 from moe_backends.records import sum_dtype
 from moe_integrations.optim import options, replica_state
-from moe_integrations.optim.bucket import ALONE, Bucket, Kind, Replicas, replicas_of
-from moe_integrations.optim.spread import Spread
-from moe_integrations.optim.takeover import Takeover
+from moe_integrations.optim.bucket import ALONE, Bucket, Kind, Replicas, Spread, replicas_of
+from moe_integrations.parallel.gradients import follower_of
 from moe_integrations.parallel.state import parameters_of
 from moe_integrations.parallel.tensors import Held, held_experts
 from moe_integrations.parallel.uneven import group_of
 from moe_integrations.parallel.wrappers import experts_that_differ
 
-_LARGEST_NORM = 1e15  # Above it, the squares that make a scale could overflow.
+_LARGEST_NORM = 1e15  # Above this, the squares that make a scale could overflow.
 
 
 class CompressedOptimizer(Optimizer):
@@ -35,13 +34,9 @@ class CompressedOptimizer(Optimizer):
 
     _format: str  # Its name and version in a state dict.
 
-    def __init__(
-        self,
-        params: ParamsT,
-        model: nn.Module | None,
-        group: ProcessGroup | None,
-        defaults: dict[str, Any],
-    ) -> None:
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        """`arguments` are those of a subclass's constructor, by name."""
+        model, group = arguments["model"], arguments["group"]
         options.check_process_group("group", group)
         self._group, self.skipped_steps = group, 0
         self._given_replicas: dict[Tensor, Replicas] = {}
@@ -50,7 +45,7 @@ class CompressedOptimizer(Optimizer):
         self._spread: Spread | None = None
         self._placed: set[int] = set()  # The ids of the experts that `_spread` knows to be such.
         self._ranks_agree = False
-        super().__init__(params, defaults)
+        super().__init__(arguments["params"], options.defaults_among(arguments))
         if model is not None:
             self._attach(model)
 
@@ -263,6 +258,49 @@ class CompressedOptimizer(Optimizer):
 def replicas_agree(optimizers: Iterable[Optimizer]) -> bool:
     """Whether copies of a weight should now be the same on all ranks."""
     return all(o.replicas_agree for o in optimizers if isinstance(o, CompressedOptimizer))
+
+
+class Takeover:
+    """Stops `ddp` from averaging the gradients that an optimizer averages itself.
+
+    It is a forward pre-hook, for as long as the optimizer lives and no other takes over.
+
+    Attributes:
+        parameters: the ids of those whose gradients DDP averages unless it is stopped.
+    """
+
+    def __init__(
+        self, ddp: DistributedDataParallel, optimizer: Optimizer, trained: Sequence[Tensor]
+    ) -> None:
+        wrappers = filter(None, (ddp, follower_of(ddp)))
+        self.parameters = {id(p) for w in wrappers for p in ddp_parameters(w) if p.requires_grad}
+        left_out = self.parameters - set(map(id, trained))
+        if names := [name for name, p in ddp.module.named_parameters() if id(p) in left_out]:
+            raise ValueError(
+                f"params lacks {names[0]}, whose gradient would no longer be averaged once the "
+                "optimizer stops DDP; give it every parameter of model that trains"
+            )
+        for hook in hooks_of(ddp):
+            if isinstance(hook, Takeover):
+                hook._release()
+        self._ddp = weakref.ref(ddp)  # The model may refer to the optimizer, and keep it alive.
+        self.stopped = False
+        self._handle = ddp.register_forward_pre_hook(self)
+        self._release: Any = weakref.finalize(optimizer, self._hand_back)
+
+    def stop(self, stopped: bool) -> None:
+        if stopped != self.stopped and self._release.alive and (ddp := self._ddp()) is not None:
+            ddp.require_backward_grad_sync = not stopped
+        self.stopped = stopped
+
+    def __call__(self, ddp: DistributedDataParallel, _: object) -> None:
+        if self.stopped:  # Leaving no_sync, or a manual step in Lightning, turns it on again.
+            ddp.require_backward_grad_sync = False
+
+    def _hand_back(self) -> None:
+        if self.stopped and (ddp := self._ddp()) is not None:
+            ddp.require_backward_grad_sync = True
+        self._handle.remove()
 
 
 leave_scaling_to(CompressedOptimizer, True)  # A rank that overflowed must still meet the others.

@@ -8,9 +8,7 @@ from torch.distributed import ProcessGroup
 from torch.optim.optimizer import ParamsT
 
 from moe_integrations.optim.base import CompressedOptimizer
-from moe_integrations.optim.bucket import Slot
-from moe_integrations.optim.options import defaults_among
-from moe_integrations.optim.spread import Spread
+from moe_integrations.optim.bucket import Slot, Spread
 from moe_integrations.parallel.state import parameters_of
 
 
@@ -54,7 +52,7 @@ class OneBitLamb(CompressedOptimizer):
         cuda_aware: bool = False,
     ) -> None:
         self._coefficients: list[float] = []
-        super().__init__(params, model, group, defaults_among(locals()))
+        super().__init__(locals())
 
     def get_lamb_coeffs(self) -> list[float]:
         """What the last step multiplied each trained tensor's rate by."""

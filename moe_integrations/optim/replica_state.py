@@ -72,9 +72,8 @@ def inherited(entries: Entries, replicas: Replicas, device: torch.device) -> Ent
             )
         # Server errors add up over the replicas, where all else is averaged.
         factor = old_size / replicas.size if name == "server_error" else 1
-        state[name] = sum(
-            factor * share * entries[key].to(device) for key, share in weights.items()
-        )
+        terms = (factor * share * entries[key].to(device) for key, share in weights.items())
+        state[name] = sum(terms)
     return state
 
 

@@ -8,9 +8,7 @@ from torch.distributed import ProcessGroup
 from torch.optim.optimizer import ParamsT
 
 from moe_integrations.optim.base import CompressedOptimizer
-from moe_integrations.optim.bucket import Bucket, Slot
-from moe_integrations.optim.options import defaults_among
-from moe_integrations.optim.spread import Spread
+from moe_integrations.optim.bucket import Bucket, Slot, Spread
 
 
 class ZeroOneAdam(CompressedOptimizer):
@@ -49,7 +47,7 @@ class ZeroOneAdam(CompressedOptimizer):
         comm_backend_name: str = "nccl",
         cuda_aware: bool = False,
     ) -> None:
-        super().__init__(params, model, group, defaults_among(locals()))
+        super().__init__(locals())
 
     @property
     def replicas_agree(self) -> bool:

@@ -54,7 +54,7 @@ class ZeroRedundancyOptimizer(Optimizer):
             raise ValueError("params holds DTensors, whose state FSDP2 shards; use optimizer_class")
 
     def _owners(self) -> dict[Tensor, _Owner]:
-        """Chosen on first use, so the model may still be sharded. Large weights are dealt first."""
+        """They are chosen on first use, so the model may still be sharded; large weights first."""
         if not (new := [p for p in parameters_of(self) if p not in self._known]):
             return self._known
         held, group = held_experts(self._model), group_of(self._model)
@@ -77,10 +77,8 @@ class ZeroRedundancyOptimizer(Optimizer):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         owners = self._owners()
-        groups = [
-            group | {"params": [p for p in group["params"] if owners[p].is_here]}
-            for group in self.param_groups
-        ]
+        owned = {parameter for parameter, owner in owners.items() if owner.is_here}
+        groups = [g | {"params": [p for p in g["params"] if p in owned]} for g in self.param_groups]
         with patch(self._inner, param_groups=groups, state=self.state):
             self._inner.step()
         works = [

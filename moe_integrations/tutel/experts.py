@@ -108,9 +108,8 @@ class FusedExpertsNetwork(_WithActivationFn):
 
     def tensors(self, slices: Slices | None) -> MLPParameters:
         biases = self.batched_fc1_bias, self.batched_fc2_bias
-        return for_slices(
-            MLPParameters(self.batched_fc1_w, self.batched_fc2_w.mT, *biases), 1, slices
-        )
+        own = MLPParameters(self.batched_fc1_w, self.batched_fc2_w.mT, *biases)
+        return for_slices(own, 1, slices)
 
 
 class LlamaFFNNetwork(_WithActivationFn):

@@ -72,13 +72,10 @@ def build_gates(
         options = dict(spec) if fp32_gate is None else {"fp32_gate": fp32_gate, **spec}
         build = _class_of("gate_type", options, _GATES)
         reseed(None if seed is None else seed + index)
-        gate = _built(
-            "gate_type", build, options | {"model_dim": model_dim, "num_global_experts": experts}
-        )
+        sizes = {"model_dim": model_dim, "num_global_experts": experts}
+        gate = _built("gate_type", build, options | sizes)
         if not hasattr(gate, "top_k"):
-            raise ValueError(
-                f"the gate {type(gate).__name__} has no top_k; it must have that attribute"
-            )
+            raise ValueError(f"the gate {type(gate).__name__} has no top_k; give it one")
         for name, default in (("gate_noise", 0.0), ("capacity_factor", 1.0)):
             setattr(gate, name, getattr(gate, name, options.get(name, default)))
         gates.append(gate)

@@ -130,10 +130,8 @@ def _joined(key: str, pieces: list[Tensor], experts: int) -> Tensor:
     if re.search(r"batched_fc[12]_bias$", key):
         pieces = [piece.flatten(1) for piece in pieces]  # Older ones are [L, 1, width].
     local = max(experts // len(pieces), 1)
-    if any(
-        p.shape != pieces[0].shape or (not _is_flat(key) and p.shape[:1] != (local,))
-        for p in pieces
-    ):
+    leads_wrong = not _is_flat(key) and pieces[0].shape[:1] != (local,)
+    if leads_wrong or any(piece.shape != pieces[0].shape for piece in pieces):
         raise ValueError(
             f"{key} has the shapes {[list(piece.shape) for piece in pieces]}; with {experts} "
             f"experts on {len(pieces)} ranks each must lead with {local}. Is the rank count right?"

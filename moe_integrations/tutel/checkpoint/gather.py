@@ -15,9 +15,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--default_num_global_experts", type=int, default=0)
     given = parser.parse_args(arguments)
     try:
-        contents, _ = files.read_ranks(
-            given.inputs, given.input_size, given.namespace, given.default_num_global_experts
-        )
+        experts = given.default_num_global_experts
+        contents, _ = files.read_ranks(given.inputs, given.input_size, given.namespace, experts)
         files.write(given.output, contents)
     except (ValueError, OSError) as error:
         parser.exit(1, f"gather: {error}\n")

@@ -7,6 +7,7 @@ import torch
 from moe_integrations.tutel.checkpoint.files import COUNT, State, layers_in, model_dim_of
 from moe_integrations.tutel.experts import llama_parameters
 
+_W_IN = "experts.w_in"  # Each layer of ours has this key.
 # (Tutel's name, ours, whether one is the other's transpose)
 _FFN = [
     ("batched_fc1_w", "w_in", False),
@@ -63,24 +64,20 @@ def _add_missing_bias(state: State, experts: str) -> None:
     """Tutel may have one bias of the two; `MoE` has both or none."""
     if f"{experts}bias_in" in state or f"{experts}bias_out" in state:
         for side in ("in", "out"):
-            state.setdefault(
-                f"{experts}bias_{side}", torch.zeros_like(state[f"{experts}w_{side}"][..., 0])
-            )
+            zeros = torch.zeros_like(state[f"{experts}w_{side}"][..., 0])
+            state.setdefault(f"{experts}bias_{side}", zeros)
 
 
 def to_tutel(weights: State) -> State:
     """A state dict that has Tutel's names already is left as it is."""
     state = dict(weights)
-    for prefix in [
-        key.removesuffix("experts.w_in") for key in weights if key.endswith("experts.w_in")
-    ]:
+    for prefix in (key.removesuffix(_W_IN) for key in weights if key.endswith(_W_IN)):
         experts = f"{prefix}experts."
         w_in, w_out = state[f"{experts}w_in"], state[f"{experts}w_out"]
         gated = w_in.shape[1] == 2 * w_out.shape[2]
         alien = ("shared.", "router.selection_bias", *(["experts.bias_"] if gated else []))
-        if found := [
-            key for key in state if key.startswith(tuple(prefix + name for name in alien))
-        ]:
+        alien = tuple(prefix + name for name in alien)
+        if found := [key for key in state if key.startswith(alien)]:
             raise ValueError(f"{found[0]} has no counterpart in Tutel's layer")
         state[prefix + COUNT] = torch.tensor(len(w_in))
         if gated:
@@ -90,12 +87,9 @@ def to_tutel(weights: State) -> State:
         for theirs, ours, transpose in _FFN:
             _move(state, experts + ours, experts + theirs, transpose)
 
-        routers = {
-            f"{prefix}router.{index}.": index for index in _indices(state, f"{prefix}router.")
-        }
+        routers = {f"{prefix}router.{i}.": i for i in _indices(state, f"{prefix}router.")}
         for router, index in (routers or {f"{prefix}router.": "0"}).items():
-            for theirs, ours, transpose in (
-                _COSINE_GATE if f"{router}projection" in state else _LINEAR_GATE
-            ):
+            names = _COSINE_GATE if f"{router}projection" in state else _LINEAR_GATE
+            for theirs, ours, transpose in names:
                 _move(state, router + ours, f"{prefix}gates.{index}.{theirs}", transpose)
     return state

@@ -14,9 +14,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--namespace", default="", help="where the state dict lies, as in a/b")
     given = parser.parse_args(arguments)
     try:
-        files.write_ranks(
-            given.outputs, given.output_size, *files.read(given.input, given.namespace)
-        )
+        contents, whole = files.read(given.input, given.namespace)
+        files.write_ranks(given.outputs, given.output_size, contents, whole)
     except (ValueError, OSError) as error:
         parser.exit(1, f"scatter: {error}\n")
 
