@@ -88,6 +88,12 @@ def formula_of(activation: str) -> Formula:
     return formula
 
 
+@functools.cache
+def halves_of(activation: str) -> int:
+    """2 if the first product holds an activated and a linear half, and otherwise 1."""
+    return 2 if formula_of(activation).gated else 1
+
+
 def _parsed(spelling: str) -> Formula | None:
     curve, _, rest = spelling.replace(" ", "").partition("(")
     fields: dict[str, Any] = {}

@@ -1,11 +1,12 @@
 """Every operator, with its shapes.
 
 T tokens, k choices a token, G groups, E experts, N sorted rows, D and H the model's and the
-hidden width. Operators are not differentiable; `moe_integrations.ops` makes them so. Off the
-CPU they check shapes, but take the values of ids, offsets and plans on trust.
+hidden width. Operators are not differentiable; `moe_integrations.ops` makes them so.
 """
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -21,6 +22,9 @@ from moe_backends.records import (
     widened,
     widest_dtype,
 )
+from moe_backends.signatures import SIGNATURES
+
+OPERATORS = tuple(SIGNATURES)
 
 
 class KernelError(RuntimeError):
@@ -28,20 +32,24 @@ class KernelError(RuntimeError):
 
 
 class Backend:
-    """The `reference` backend, and the base of all others. The list of operators is provisional.
+    """The `reference` backend, and the base of all others.
 
     A subclass names itself and its device type, and overrides the operators that it speeds up.
+    Their arguments have been checked when they run: shapes, dtypes and devices, and on the CPU
+    the values of ids, offsets and plans. A call through `super()` is not checked again.
     """
 
     name = "reference"
     device_type: str | None = None  # None is any device.
     checks_itself = False  # If so, `select` holds each operator to `reference` before its use.
+    _fronts: ClassVar[dict[str, Callable[..., Any]]]  # For each operator, the method that checks.
 
     def __init_subclass__(cls) -> None:
-        """A subclass's own packer must not be bypassed by the fused operators that it inherits."""
+        # A subclass's own packer must not be bypassed by the fused operators that it inherits.
         for own, fused in (("pack_signs", "compress_signs"), ("unpack_signs", "expand_signs")):
             if own in vars(cls) and fused not in vars(cls):
                 setattr(cls, fused, getattr(Backend, fused))
+        _put_checks_in_front(cls)
 
     def is_meant_for(self, device: torch.device) -> bool:
         """Whether `"auto"` considers this backend for `device`."""
@@ -76,12 +84,10 @@ class Backend:
 
     def linear(self, x: Tensor, w: Tensor) -> Tensor:
         """x [T, D], w [E, D] of one dtype -> x wᵀ [T, E] in at least fp32, for the router."""
-        checks.check_linear(x, w)
         return self.grouped_mm(widened(x), widened(w)[None], _one_group(x))
 
     def linear_weight_grad(self, x: Tensor, dy: Tensor) -> Tensor:
         """x [T, D], dy [T, E] of one dtype -> dyᵀ x [E, D] in at least fp32."""
-        checks.check_linear_weight_grad(x, dy)
         return self.grouped_weight_grad(widened(x), widened(dy), _one_group(x))[0]
 
     def gate(
@@ -92,24 +98,20 @@ class Backend:
         `bias [E]` is added to the scores for the choice only. The bool `mask [T]` says which tokens
         count in the sums, and changes nothing else.
         """
-        checks.check_gate(logits, mask, bias, rule)
         return gating.gate(logits, mask, bias, rule, self.top_k)
 
     def gate_backward(
         self, grads: GateGradients, logits: Tensor, mask: Tensor | None, ids: Tensor, rule: GateRule
     ) -> Tensor:
         """The gradient of `logits`, contiguous. It recomputes the scores."""
-        checks.check_gate_backward(grads, logits, mask, ids, rule)
         return gating.gate_backward(grads, logits, mask, ids, rule)
 
     def top_k(self, scores: Tensor, k: int) -> Tensor:
         """scores [T, E] -> int64 [T, k]: best first, ties to the lower index, NaN above all."""
-        checks.check_top_k(scores, k)
         return reference.top_k(scores, k)
 
     def sort(self, ids: Tensor, groups: int, rows: int) -> Plan:
         """Sorts int64 ids [T, k] in [-1, groups) into `rows` rows, a bound on the live ids."""
-        checks.check_ids(ids, groups)
         return self._trimmed(reference.sort(ids, groups), rows)
 
     def seats(self, ids: Tensor, groups: int) -> Tensor:
@@ -117,12 +119,10 @@ class Backend:
 
         All first choices come before any second. The seat of an id of -1 means nothing.
         """
-        checks.check_ids(ids, groups)
         return reference.seats(ids, self.sort(ids.T.reshape(-1, 1), groups, ids.numel()))
 
     def gather(self, x: Tensor, plan: Plan) -> Tensor:
         """x [T, D] -> [N, D]: each row's token, and zeros in the spare rows."""
-        checks.check_gather(x, plan)
         return reference.gather(x, plan)
 
     def combine(self, rows: Tensor, plan: Plan, weights: Tensor | None = None) -> Tensor:
@@ -130,27 +130,22 @@ class Backend:
 
         Weights and sums are in at least fp32.
         """
-        checks.check_combine(rows, plan, weights)
         return reference.combine(rows, plan, weights)
 
     def grouped_mm(
         self, a: Tensor, w: Tensor, offsets: Tensor, bias: Tensor | None = None
     ) -> Tensor:
         """a [N, in], w [G, out, in], bias [G, out] -> [N, out], zero from row `offsets[-1]` on."""
-        checks.check_grouped_mm(a, w, offsets, bias)
         return reference.grouped_mm(a, w, offsets, bias)
 
     def grouped_mm_fp8(
         self, a: Tensor, w: Tensor, offsets: Tensor, bias: Tensor | None = None
     ) -> Tensor:
         """`grouped_mm` of `quantize_rows` of both: a scale for each row and each output feature."""
-        checks.check_grouped_mm(a, w, offsets, bias)
-        checks.check_quantize_rows(a)
         return reference.grouped_mm_fp8(a, w, offsets, bias)
 
     def grouped_weight_grad(self, a: Tensor, dy: Tensor, offsets: Tensor) -> Tensor:
         """a [N, in], dy [N, out] -> [G, out, in]: dyᵀ a over each group's rows."""
-        checks.check_grouped_weight_grad(a, dy, offsets)
         return reference.grouped_weight_grad(a, dy, offsets)
 
     def expert_mlp(
@@ -167,7 +162,6 @@ class Backend:
         `activation` is a name in `ACTIVATIONS`, or the spelling of an `activations.Formula`.
         Also returns what backward needs: the first product, [N, H or 2H], or no rows unless `save`.
         """
-        checks.check_expert_mlp(x, weights, plan, parameters, activation)
         return reference.expert_mlp(x, weights, plan, parameters, activation, save)
 
     def expert_mlp_backward(
@@ -185,8 +179,6 @@ class Backend:
 
         Those of the two weight matrices have their strides; the others are contiguous.
         """
-        checks.check_expert_mlp(x, weights, plan, parameters, activation)
-        checks.check_expert_mlp_backward(dy, saved, x, plan, parameters)
         return reference.expert_mlp_backward(
             dy, saved, x, weights, plan, parameters, activation, wanted
         )
@@ -198,7 +190,6 @@ class Backend:
 
         A row of `pre` alternates `block` activated values and `block` linear ones.
         """
-        checks.check_glu(pre, scales, block)
         return reference.glu(pre, scales, block, clamp)
 
     def glu_backward(
@@ -210,7 +201,6 @@ class Backend:
         clamp: Sequence[float] | None,
     ) -> tuple[Tensor, Tensor]:
         """The gradients of `pre` and of `scales`, which has no elements if there are none."""
-        checks.check_glu_backward(dy, pre, scales, block)
         return reference.glu_backward(dy, pre, scales, block, clamp)
 
     def pack_signs(self, x: Tensor) -> Tensor:
@@ -219,7 +209,6 @@ class Backend:
 
     def unpack_signs(self, bits: Tensor, n: int) -> Tensor:
         """uint8 [⌈n / 8⌉] -> float32 [n] of ±1."""
-        checks.check_unpack_signs(bits, n)
         return reference.unpack_signs(bits, n)
 
     def compress_signs(self, x: Tensor, error: Tensor) -> tuple[Tensor, Tensor]:
@@ -227,13 +216,11 @@ class Backend:
 
         That scale is 0 for no elements, and not finite if an element is not.
         """
-        checks.check_feedback(x, error)
         total = x + error
         return self.pack_signs(total), reference.root_mean_square(total)
 
     def feed_back(self, x: Tensor, error: Tensor, scale: Tensor) -> None:
         """In place, error = x + error - scale · sign(x + error), unless `scale` is not finite."""
-        checks.check_feedback(x, error, scale)
         reference.feed_back(x, error, scale)
 
     def expand_signs(self, bits: Tensor, scales: Tensor, out: Tensor) -> None:
@@ -241,7 +228,6 @@ class Backend:
 
         A row has C chunks of 8B elements, each with its own scale. Those from n on are left out.
         """
-        checks.check_expand_signs(bits, scales, out)
         signs = self.unpack_signs(bits.flatten(), 8 * bits.numel())
         out.copy_(reference.scaled_sum(signs, scales)[: out.shape[0]])
 
@@ -251,33 +237,38 @@ class Backend:
         A scale is the row's largest magnitude over 448, and at least float32's smallest normal.
         It is not finite if an element is not, and the row's codes are then unspecified.
         """
-        checks.check_quantize_rows(x)
         return reference.quantize_rows(x)
 
     def dequantize_rows(self, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
         """uint8 codes [N, D], scales [N] -> [N, D] of `dtype`: code · scale, taken in float32."""
-        checks.check_dequantize_rows(codes, scales)
         return reference.dequantize_rows(codes, scales, dtype)
 
     @staticmethod
     def _trimmed(plan: Plan, rows: int) -> Plan:
         """Cuts a plan with a row for every assignment down to `rows`."""
-        if not 0 <= rows <= plan.order.shape[0]:
-            raise ValueError(f"rows is {rows}; it must be from 0 to {plan.order.shape[0]}")
         if rows == plan.order.shape[0]:
             return plan
         checks.check_range("the count of live ids", plan.offsets[-1:], 0, rows + 1)
         return plan._replace(order=plan.order[:rows].clone())
 
 
-OPERATORS = (
-    *("linear", "linear_weight_grad", "gate", "gate_backward", "top_k"),
-    *("sort", "seats", "gather", "combine"),
-    *("grouped_mm", "grouped_mm_fp8", "grouped_weight_grad", "glu", "glu_backward"),
-    *("expert_mlp", "expert_mlp_backward"),
-    *("pack_signs", "unpack_signs", "compress_signs", "feed_back", "expand_signs"),
-    *("quantize_rows", "dequantize_rows"),
-)
+def _put_checks_in_front(cls: type[Backend]) -> None:
+    """Wraps each operator that `cls` defines, or takes from a mixin."""
+    inherited = [front for base in cls.__mro__ for front in vars(base).get("_fronts", {}).items()]
+    cls._fronts = {}
+    for operator in OPERATORS:
+        method = inspect.getattr_static(cls, operator)
+        front = getattr(method, "__func__", method)
+        if (operator, front) not in inherited:
+            front = checks.checked(getattr(Backend, operator), method)
+            # A static method may be called on its class, which then stands for the backend.
+            setattr(
+                cls, operator, classmethod(front) if isinstance(method, staticmethod) else front
+            )
+        cls._fronts[operator] = front
+
+
+_put_checks_in_front(Backend)
 
 
 def _one_group(x: Tensor) -> Tensor:

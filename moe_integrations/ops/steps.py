@@ -3,7 +3,8 @@
 from torch import Tensor
 
 from moe_backends import Plan
-from moe_backends.checks import check_ids_shape
+from moe_backends.checks import check_signature
+from moe_backends.signatures import SIGNATURES
 from moe_integrations.ops import tokens
 
 
@@ -14,7 +15,7 @@ def dispatch(
 
     An id of -1 gets no row. Reading N waits for the device.
     """
-    check_ids_shape(ids, num_experts)
+    check_signature(SIGNATURES["seats"], {"ids": ids, "groups": num_experts})
     ids = tokens.checked_ids(ids, num_experts, "ids")
     plan = tokens.without_spare_rows(tokens.sort(ids, num_experts, None, backend))
     return tokens.gather(x, plan, backend), plan.offsets.diff(), plan

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from moe_backends import Plan, reference, select
 from moe_backends._torch import promise
-from moe_backends.checks import check_plan_values, check_range
+from moe_backends.checks import check_plan, check_range
 from moe_backends.gating import normalized
 from moe_backends.records import sum_dtype
 from moe_integrations._checks import check_int
@@ -119,7 +119,7 @@ def _checked_ids(ids: Tensor, experts: int, name: str = "routing.ids") -> Tensor
 
 @operator
 def _checked_order(order: Tensor, offsets: Tensor, tokens: int, k: int) -> Tensor:
-    check_plan_values(Plan(order, offsets, tokens, k))
+    check_plan(Plan(order, offsets, tokens, k))
     return order.clone()
 
 

@@ -1,23 +1,16 @@
-"""The operators on the C++ kernels: check, make contiguous, allocate, call."""
+"""The operators on the C++ kernels. What has no kernel is inherited."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch import get_num_threads as threads
 
 from moe_backends import checks
 from moe_backends.cpu import library, torch_products
-from moe_backends.cpu.kernels import (
-    DTYPES,
-    Kernels,
-    activation_argument,
-    address,
-    contiguous,
-    setting,
-    stack_argument,
-)
+from moe_backends.cpu.library import DTYPES
 from moe_backends.interface import Backend
 from moe_backends.records import (
     GateGradients,
@@ -29,6 +22,7 @@ from moe_backends.records import (
     empty_gates,
 )
 
+_NATIVE = torch.float32, torch.bfloat16  # The dtypes that every kernel takes.
 _MAX_SELECTION_PASSES = 32  # The kernel makes a pass for each choice; a sort is faster past this.
 
 
@@ -46,18 +40,14 @@ class CpuBackend(Backend):
         return self._named or library.best_variant()
 
     @functools.cached_property
-    def kernels(self) -> Kernels:
-        return Kernels(self.variant)
-
-    @functools.cached_property
     def _misses_matrix_instructions(self) -> bool:
         """A backend that names its instruction set keeps to it."""
         return not self._named and bool(library.load(self.variant).moe_misses_matrix_instructions())
 
-    def _prefers_torch(self, a: Tensor, rows: int, groups: int, weights_each: int) -> bool:
-        """Whether products of `a` are torch's. The C++ has none for fp16."""
+    def _prefers_torch(self, a: Tensor, rows: int, stack: Sequence[int]) -> bool:
+        """Whether torch multiplies `a` by a stack of that shape. The C++ cannot in fp16."""
         if a.dtype == torch.bfloat16 and self._misses_matrix_instructions:
-            return torch_products.are_worth_it(rows, groups, weights_each)
+            return torch_products.are_worth_it(rows, stack[0], stack[1] * stack[2])
         return a.dtype == torch.float16
 
     def unavailable_reason(self, device: torch.device) -> str | None:
@@ -67,114 +57,111 @@ class CpuBackend(Backend):
         borrowed = not library.why_unusable(self.variant) and self._misses_matrix_instructions
         return f"C++ kernels, {self.variant}" + borrowed * ", with torch's large products in bf16"
 
+    def call(self, function: str, *arguments: Any) -> None:
+        """Runs a kernel. It gets the address of each tensor, or of a contiguous copy."""
+        held = [a.contiguous() if isinstance(a, Tensor) else a for a in arguments]
+        words = [a.data_ptr() if isinstance(a, Tensor) else a for a in held]
+        if not (status := getattr(library.load(self.variant), function)(*words)):
+            return
+        if status == library.Status.OUT_OF_MEMORY:
+            raise MemoryError(f"{function} could not allocate its scratch memory")
+        raise checks.BadIndex(f"{function} was given an index that is out of range")
+
     def linear(self, x: Tensor, w: Tensor) -> Tensor:
-        if not _has_kernel(x):
+        if not x.is_cpu or x.dtype not in _NATIVE:
             return super().linear(x, w)
-        checks.check_linear(x, w)
         y, w = x.new_empty(x.shape[0], w.shape[0], dtype=torch.float32), dense(w)
-        self.kernels.call(
-            "moe_linear", *setting(x), x.contiguous(), x.shape[0], stack_argument(w), y
-        )
+        self.call("moe_linear", threads(), DTYPES[x.dtype], x, x.shape[0], _stack(w), y)
         return y
 
     def linear_weight_grad(self, x: Tensor, dy: Tensor) -> Tensor:
-        if not _has_kernel(x):
+        if not x.is_cpu or x.dtype not in _NATIVE:
             return super().linear_weight_grad(x, dy)
-        checks.check_linear_weight_grad(x, dy)
-        x, dy = contiguous(x, dy)
         grad = x.new_empty(dy.shape[1], x.shape[1], dtype=torch.float32)
-        self.kernels.call(
-            "moe_linear_weight_grad", *setting(x), x, x.shape[0], dy, stack_argument(grad)
-        )
+        arguments = x, x.shape[0], dy, _stack(grad)
+        self.call("moe_linear_weight_grad", threads(), DTYPES[x.dtype], *arguments)
         return grad
 
     def gate(
         self, logits: Tensor, mask: Tensor | None, bias: Tensor | None, rule: GateRule
     ) -> Gates:
-        if not _has_gate_kernel(logits, rule):
+        if (gate := _gate(logits, mask, rule)) is None:
             return super().gate(logits, mask, bias, rule)
-        checks.check_gate(logits, mask, bias, rule)
-        logits, mask, bias = contiguous(logits, mask, bias)
         gates = empty_gates(logits, rule.k)
-        self.kernels.call(
-            "moe_gate", torch.get_num_threads(), _gate(logits, mask, rule), bias, *gates
-        )
+        self.call("moe_gate", threads(), gate, bias, *gates)
         return gates
 
     def gate_backward(
         self, grads: GateGradients, logits: Tensor, mask: Tensor | None, ids: Tensor, rule: GateRule
     ) -> Tensor:
-        if not _has_gate_kernel(logits, rule) or grads.probs is not None:
+        if grads.probs is not None or (gate := _gate(logits, mask, rule)) is None:
             return super().gate_backward(grads, logits, mask, ids, rule)
-        checks.check_gate_backward(grads, logits, mask, ids, rule)
         checks.check_range("ids", ids, 0, logits.shape[1])
         given = (grads.weights, ids.shape), (grads.importance, logits.shape[1:]), (grads.z, ())
         by = [logits.new_zeros(shape) if grad is None else grad for grad, shape in given]
-        logits, mask, *inputs = contiguous(logits, mask, ids, *by)
-        result, threads = torch.empty_like(logits), torch.get_num_threads()
-        self.kernels.call("moe_gate_backward", threads, _gate(logits, mask, rule), *inputs, result)
+        result = logits.new_empty(logits.shape)
+        self.call("moe_gate_backward", threads(), gate, ids, *by, result)
         return result
 
     def top_k(self, scores: Tensor, k: int) -> Tensor:
-        if not _has_kernel(scores) or k > _MAX_SELECTION_PASSES or scores.numel() >= 2**31:
+        fits = k <= _MAX_SELECTION_PASSES and scores.numel() < 2**31
+        if not scores.is_cpu or scores.dtype not in _NATIVE or not fits:
             return super().top_k(scores, k)
-        checks.check_top_k(scores, k)
         ids = scores.new_empty(scores.shape[0], k, dtype=torch.int64)
-        threads = torch.get_num_threads()
-        self.kernels.call("moe_top_k", threads, scores.float().contiguous(), *scores.shape, k, ids)
+        self.call("moe_top_k", threads(), scores.float(), *scores.shape, k, ids)
         return ids
 
+    @checks.checks_values_itself
     def sort(self, ids: Tensor, groups: int, rows: int) -> Plan:
         if not ids.is_cpu:
             return super().sort(ids, groups, rows)
-        checks.check_ids_shape(ids, groups)
-        order, offsets = ids.new_empty(ids.numel()), ids.new_empty(groups + 1)
-        arguments = ids.contiguous(), ids.numel(), groups, order, offsets
-        self._call_checking(lambda: checks.check_ids(ids, groups), "moe_sort", *arguments)
-        return self._trimmed(Plan(order, offsets, *ids.shape), rows)
+        plan = Plan(ids.new_empty(ids.numel()), ids.new_empty(groups + 1), *ids.shape)
+        self.call("moe_sort", ids, ids.numel(), groups, plan.order, plan.offsets)
+        return plan if rows == ids.numel() else self._trimmed(plan, rows)
 
     def gather(self, x: Tensor, plan: Plan) -> Tensor:
         if not x.is_cpu:
             return super().gather(x, plan)
-        checks.check_gather(x, plan)
-        rows = x.index_select(0, plan.token_of_row())
+        rows = x.index_select(0, plan.order // plan.top_k)
         rows[int(plan.offsets[-1]) :] = 0  # Reading the count is free here, and saves a pass.
         return rows
 
     def combine(self, rows: Tensor, plan: Plan, weights: Tensor | None = None) -> Tensor:
-        if not _is_known(rows):
+        if not rows.is_cpu or rows.dtype not in DTYPES:
             return super().combine(rows, plan, weights)
-        checks.check_combine(rows, plan, weights)
-        return self.kernels.combine(rows, plan, weights)
+        live = int(plan.offsets[-1])  # This takes half the steps of `row_of_assignment`.
+        row_of = plan.order.new_full((plan.tokens * plan.top_k,), -1)
+        row_of.scatter_(0, plan.order[:live], torch.arange(live, device=rows.device))
+        y = rows.new_empty(plan.tokens, rows.shape[1])
+        arguments = rows, row_of, weights, plan.tokens, plan.top_k, y.shape[1], y
+        self.call("moe_combine", threads(), DTYPES[rows.dtype], *arguments)
+        return y
 
     def grouped_mm(
         self, a: Tensor, w: Tensor, offsets: Tensor, bias: Tensor | None = None
     ) -> Tensor:
-        if not _is_known(a):
+        if not a.is_cpu or a.dtype not in DTYPES:
             return super().grouped_mm(a, w, offsets, bias)
-        checks.check_grouped_mm(a, w, offsets, bias)
-        if self._prefers_torch(a, a.shape[0], w.shape[0], w.shape[1] * w.shape[2]):
+        if self._prefers_torch(a, a.shape[0], w.shape):
             return torch_products.grouped_mm(a, w, offsets, bias)
-        (a, offsets, bias), w = contiguous(a, offsets, bias), dense(w)
-        y = a.new_empty(a.shape[0], w.shape[1])
+        y, w = a.new_empty(a.shape[0], w.shape[1]), dense(w)
         y[int(offsets[-1]) :] = 0
-        arguments = offsets, w.shape[0], a, stack_argument(w), bias, y
-        self.kernels.call("moe_grouped_mm", *setting(a), *arguments)
+        arguments = offsets, w.shape[0], a, _stack(w), bias, y
+        self.call("moe_grouped_mm", threads(), DTYPES[a.dtype], *arguments)
         return y
 
     def grouped_weight_grad(self, a: Tensor, dy: Tensor, offsets: Tensor) -> Tensor:
-        if not _is_known(a):
+        if not a.is_cpu or a.dtype not in DTYPES:
             return super().grouped_weight_grad(a, dy, offsets)
-        checks.check_grouped_weight_grad(a, dy, offsets)
-        groups = offsets.shape[0] - 1
-        if self._prefers_torch(a, a.shape[0], groups, a.shape[1] * dy.shape[1]):
+        shape = offsets.shape[0] - 1, dy.shape[1], a.shape[1]
+        if self._prefers_torch(a, a.shape[0], shape):
             return torch_products.grouped_weight_grad(a, dy, offsets)
-        a, dy, offsets = contiguous(a, dy, offsets)
-        grad = a.new_empty(groups, dy.shape[1], a.shape[1])
-        arguments = offsets, groups, a, dy, stack_argument(grad)
-        self.kernels.call("moe_grouped_weight_grad", *setting(a), *arguments)
+        grad = a.new_empty(shape)
+        arguments = offsets, shape[0], a, dy, _stack(grad)
+        self.call("moe_grouped_weight_grad", threads(), DTYPES[a.dtype], *arguments)
         return grad
 
+    @checks.checks_values_itself
     def expert_mlp(
         self,
         x: Tensor,
@@ -184,19 +171,21 @@ class CpuBackend(Backend):
         activation: str,
         save: bool = True,
     ) -> tuple[Tensor, Tensor]:
-        if not _is_known(x):
+        if not x.is_cpu or x.dtype not in DTYPES:
+            checks.check_plan(plan)
             return super().expert_mlp(x, weights, plan, parameters, activation, save)
-        mlp = _Mlp(x, weights, plan, parameters, activation)
-        if self._prefers_torch(x, *mlp.size):
-            mlp.check_plan()
-            inputs = x, weights, plan, mlp.parameters, activation
-            return torch_products.expert_mlp(self.kernels, *inputs, save)
+        mlp, parameters = _mlp(x, weights, plan, parameters, activation)
+        if self._prefers_torch(x, rows := plan.order.shape[0], parameters.w_out.shape):
+            checks.check_plan(plan)
+            return torch_products.expert_mlp(self, x, weights, plan, parameters, activation, save)
         y = x.new_empty(plan.tokens, parameters.w_out.shape[1])
-        saved = x.new_empty(plan.order.shape[0] if save else 0, parameters.w_in.shape[1])
-        arguments = mlp.argument, y, _totals(y), saved if save else None
-        self._call_checking(mlp.check_plan, "moe_expert_mlp", *setting(x), *arguments)
+        sums = y if y.dtype == torch.float32 else weights.new_empty(y.shape)
+        saved = x.new_empty(rows if save else 0, parameters.w_in.shape[1])
+        arguments = mlp, y, sums, saved if save else None
+        self.call("moe_expert_mlp", threads(), DTYPES[x.dtype], *arguments)
         return y, saved
 
+    @checks.checks_values_itself
     def expert_mlp_backward(
         self,
         dy: Tensor,
@@ -209,144 +198,106 @@ class CpuBackend(Backend):
         wanted: Sequence[bool],
     ) -> list[Tensor | None]:
         inputs = dy, saved, x, weights, plan
-        if not _is_known(x):
+        if not x.is_cpu or x.dtype not in DTYPES:
+            checks.check_plan(plan)
             return super().expert_mlp_backward(*inputs, parameters, activation, wanted)
-        mlp = _Mlp(x, weights, plan, parameters, activation)
-        checks.check_expert_mlp_backward(dy, saved, x, plan, parameters)
-        if self._prefers_torch(x, *mlp.size):
-            mlp.check_plan()
-            rest = mlp.parameters, activation, wanted
-            return torch_products.expert_mlp_backward(self.kernels, *inputs, *rest)
+        mlp, parameters = _mlp(x, weights, plan, parameters, activation)
+        if self._prefers_torch(x, plan.order.shape[0], parameters.w_out.shape):
+            checks.check_plan(plan)
+            return torch_products.expert_mlp_backward(self, *inputs, parameters, activation, wanted)
         dx = x.new_empty(x.shape) if wanted[0] else None
+        sums = dx if dx is None or dx.dtype == torch.float32 else weights.new_empty(x.shape)
         dweights = weights.new_zeros(weights.shape) if wanted[1] else None
         dparameters = [
             torch.empty_like(parameter) if want and parameter is not None else None
-            for parameter, want in zip(mlp.parameters, wanted[2:], strict=True)
+            for parameter, want in zip(parameters, wanted[2:], strict=True)
         ]
-        arguments = mlp.argument, *contiguous(dy, saved), dx, _totals(dx), dweights, *dparameters
-        self._call_checking(mlp.check_plan, "moe_expert_mlp_backward", *setting(x), *arguments)
+        # These are written in place even if they are transposed, so `call` must not copy them.
+        addresses = [None if grad is None else grad.data_ptr() for grad in dparameters]
+        arguments = mlp, dy, saved, dx, sums, dweights, *addresses
+        self.call("moe_expert_mlp_backward", threads(), DTYPES[x.dtype], *arguments)
         return [dx, dweights, *dparameters]
 
     def pack_signs(self, x: Tensor) -> Tensor:
         if not x.is_cpu or x.dtype != torch.float32:
             return super().pack_signs(x)
         bits = x.new_empty((x.numel() + 7) // 8, dtype=torch.uint8)
-        self.kernels.call(
-            "moe_pack_signs", torch.get_num_threads(), x.contiguous(), x.numel(), bits
-        )
+        self.call("moe_pack_signs", threads(), x, x.numel(), bits)
         return bits
 
     def unpack_signs(self, bits: Tensor, n: int) -> Tensor:
         if not bits.is_cpu:
             return super().unpack_signs(bits, n)
-        checks.check_unpack_signs(bits, n)
         signs = bits.new_empty(n, dtype=torch.float32)
-        self._expand(bits[None, None], signs.new_ones(1, 1), signs)
+        self.call("moe_expand_signs", threads(), bits, signs.new_ones(1), 1, 1, len(bits), n, signs)
         return signs
 
     def compress_signs(self, x: Tensor, error: Tensor) -> tuple[Tensor, Tensor]:
         if not x.is_cpu:
             return super().compress_signs(x, error)
-        checks.check_feedback(x, error)
         bits, scale = x.new_empty((len(x) + 7) // 8, dtype=torch.uint8), x.new_empty(())
-        threads = torch.get_num_threads()
-        self.kernels.call("moe_compress_signs", threads, x.contiguous(), error, len(x), bits, scale)
+        self.call("moe_compress_signs", threads(), x, error, len(x), bits, scale)
         return bits, scale
 
     def feed_back(self, x: Tensor, error: Tensor, scale: Tensor) -> None:
         if not x.is_cpu:
             return super().feed_back(x, error, scale)
-        checks.check_feedback(x, error, scale)
-        return self.kernels.call(
-            "moe_feed_back", torch.get_num_threads(), x.contiguous(), error, len(x), scale
-        )
+        return self.call("moe_feed_back", threads(), x, error, len(x), scale)
 
     def expand_signs(self, bits: Tensor, scales: Tensor, out: Tensor) -> None:
         if not out.is_cpu:
             return super().expand_signs(bits, scales, out)
-        checks.check_expand_signs(bits, scales, out)
-        return self._expand(bits, scales, out)
-
-    def _expand(self, bits: Tensor, scales: Tensor, out: Tensor) -> None:
-        inputs = (*contiguous(bits, scales), *bits.shape, len(out))
-        self.kernels.call("moe_expand_signs", torch.get_num_threads(), *inputs, out)
+        return self.call("moe_expand_signs", threads(), bits, scales, *bits.shape, len(out), out)
 
     def quantize_rows(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        if not _has_kernel(x):
+        if not x.is_cpu or x.dtype not in _NATIVE:
             return super().quantize_rows(x)
-        checks.check_quantize_rows(x)
         codes = x.new_empty(x.shape, dtype=torch.uint8)
         scales = x.new_empty(len(x), dtype=torch.float32)
-        self.kernels.call("moe_quantize_rows", *setting(x), x.contiguous(), *x.shape, codes, scales)
+        self.call("moe_quantize_rows", threads(), DTYPES[x.dtype], x, *x.shape, codes, scales)
         return codes, scales
 
     def dequantize_rows(self, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-        if not _has_kernel(x := codes.new_empty(codes.shape, dtype=dtype)):
+        if not codes.is_cpu or dtype not in _NATIVE:
             return super().dequantize_rows(codes, scales, dtype)
-        checks.check_dequantize_rows(codes, scales)
-        self.kernels.call(
-            "moe_dequantize_rows", *setting(x), *contiguous(codes, scales), *x.shape, x
-        )
+        x = codes.new_empty(codes.shape, dtype=dtype)
+        self.call("moe_dequantize_rows", threads(), DTYPES[dtype], codes, scales, *x.shape, x)
         return x
 
-    def _call_checking(self, check: Callable[[], None], function: str, *arguments: Any) -> None:
-        """For a kernel that refuses bad indices itself. The slower `check` then names the fault."""
-        try:
-            self.kernels.call(function, *arguments)
-        except ValueError:
-            check()
-            raise
+
+def _stack(w: Tensor) -> library.StackArgument:
+    """A `dense` stack of matrices, or one such matrix."""
+    return library.StackArgument(w.data_ptr(), w.shape[-2], w.shape[-1], not w.is_contiguous())
 
 
-class _Mlp:
-    """The expert MLP's arguments, of checked shapes. It keeps alive what `argument` points to."""
-
-    def __init__(
-        self, x: Tensor, weights: Tensor, plan: Plan, parameters: MLPParameters, activation: str
-    ) -> None:
-        checks.check_expert_mlp_shapes(x, weights, plan, parameters, activation)
-        self._plan = plan
-        w_in, w_out = dense(parameters.w_in), dense(parameters.w_out)
-        biases = contiguous(parameters.bias_in, parameters.bias_out)
-        self.parameters = MLPParameters(w_in, w_out, *biases)
-        experts, output_dim, hidden_dim = w_out.shape
-        self.size = plan.order.shape[0], experts, output_dim * hidden_dim
-        self._inputs = contiguous(plan.offsets, plan.order, weights, x)
-        self.argument = library.MlpArgument(
-            plan.tokens,
-            plan.top_k,
-            experts,
-            plan.order.shape[0],
-            activation_argument(activation),
-            *map(address, [*self._inputs, *biases]),
-            stack_argument(w_in),
-            stack_argument(w_out),
-        )
-
-    def check_plan(self) -> None:
-        checks.check_plan_values(self._plan)
-
-
-def _totals(result: Tensor | None) -> Tensor | None:
-    """Room in which to sum `result` in fp32."""
-    if result is None or result.dtype == torch.float32:
-        return result
-    return torch.empty_like(result, dtype=torch.float32)
-
-
-def _is_known(tensor: Tensor) -> bool:
-    return tensor.is_cpu and tensor.dtype in DTYPES
-
-
-def _has_kernel(tensor: Tensor) -> bool:
-    return tensor.is_cpu and tensor.dtype in (torch.float32, torch.bfloat16)
-
-
-def _has_gate_kernel(logits: Tensor, rule: GateRule) -> bool:
+def _gate(logits: Tensor, mask: Tensor | None, rule: GateRule) -> library.GateArgument | None:
+    """The gate kernels' argument, or None if they do not serve this call."""
     usual = not rule.sigmoid and rule.k <= _MAX_SELECTION_PASSES and logits.numel() < 2**31
-    return usual and logits.is_cpu and logits.dtype == torch.float32
+    if not (usual and logits.is_cpu and logits.dtype == torch.float32):
+        return None
+    held = [None if t is None else t.contiguous() for t in (logits, mask)]
+    addresses = [None if t is None else t.data_ptr() for t in held]
+    gate = library.GateArgument(*logits.shape, rule.k, rule.normalize, rule.scale, *addresses)
+    gate.held = held  # The addresses are valid for as long as the argument lives.
+    return gate
 
 
-def _gate(logits: Tensor, mask: Tensor | None, rule: GateRule) -> library.GateArgument:
-    addresses = logits.data_ptr(), address(mask)
-    return library.GateArgument(*logits.shape, rule.k, rule.normalize, rule.scale, *addresses)
+def _mlp(
+    x: Tensor, weights: Tensor, plan: Plan, parameters: MLPParameters, activation: str
+) -> tuple[library.MlpArgument, MLPParameters]:
+    """The expert MLP's argument, and the parameters in the layout that it points to."""
+    w_in, w_out = dense(parameters.w_in), dense(parameters.w_out)
+    inputs = plan.offsets, plan.order, weights, x, parameters.bias_in, parameters.bias_out
+    held = [None if t is None else t.contiguous() for t in inputs]
+    mlp = library.MlpArgument(
+        plan.tokens,
+        plan.top_k,
+        w_out.shape[0],
+        plan.order.shape[0],
+        library.activation_argument(activation),
+        *[None if t is None else t.data_ptr() for t in held],
+        _stack(w_in),
+        _stack(w_out),
+    )
+    mlp.held = w_in, w_out, held  # The addresses are valid for as long as the argument lives.
+    return mlp, MLPParameters(w_in, w_out, *held[-2:])

@@ -9,9 +9,14 @@ from ctypes import POINTER, c_bool, c_float, c_int64, c_void_p
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from moe_backends.activations import CURVES, Formula, formula_of
 from moe_backends.cpu.instruction_sets import INSTRUCTION_SETS
 
 VARIANTS = tuple(INSTRUCTION_SETS)
+# As `Dtype` in api.cpp. Only `combine` and the activations take fp16.
+DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 
 _FOLDER = Path(__file__).parent
 
@@ -42,6 +47,13 @@ class ActivationArgument(ctypes.Structure):
         *((name, c_float) for name in ("alpha", "input_limit", "output_limit", "linear_limit")),
         ("offset", c_float),
     )
+
+
+@functools.cache
+def activation_argument(name: str) -> ActivationArgument:
+    curve, gated, interleaved, *constants = formula = formula_of(name)
+    clamped = formula != Formula(curve, gated, interleaved, formula.alpha)
+    return ActivationArgument(CURVES.index(curve), gated, interleaved, clamped, *constants)
 
 
 class MlpArgument(ctypes.Structure):

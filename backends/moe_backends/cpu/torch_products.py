@@ -5,12 +5,16 @@ They serve where torch has matrix instructions that the C++ lacks. Arguments com
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from moe_backends.cpu.kernels import Kernels, activation_argument, contiguous, setting
+from moe_backends.cpu.library import DTYPES, activation_argument
 from moe_backends.records import MLPParameters, Plan
+
+if TYPE_CHECKING:
+    from moe_backends.cpu.backend import CpuBackend
 
 # With less than this for the mean expert, starting a product costs more than the instructions gain.
 _LEAST_ROWS, _LEAST_MULTIPLICATIONS = 32, 2**22
@@ -43,7 +47,7 @@ def grouped_weight_grad(a: Tensor, dy: Tensor, offsets: Tensor) -> Tensor:
 
 
 def expert_mlp(
-    kernels: Kernels,
+    backend: "CpuBackend",
     x: Tensor,
     weights: Tensor,
     plan: Plan,
@@ -54,14 +58,14 @@ def expert_mlp(
     w_in, w_out, bias_in, bias_out = parameters
     pre = grouped_mm(x.index_select(0, plan.token_of_row()), w_in, plan.offsets, bias_in)
     hidden = x.new_empty(pre.shape[0], w_out.shape[2])
-    formula = activation_argument(activation)
-    kernels.call("moe_activate", *setting(x), formula, *hidden.shape, pre, hidden)
-    y = kernels.combine(grouped_mm(hidden, w_out, plan.offsets, bias_out), plan, weights)
+    setting = torch.get_num_threads(), DTYPES[x.dtype], activation_argument(activation)
+    backend.call("moe_activate", *setting, *hidden.shape, pre, hidden)
+    y = backend.combine(grouped_mm(hidden, w_out, plan.offsets, bias_out), plan, weights)
     return y, pre if save else pre.new_empty(0, pre.shape[1])
 
 
 def expert_mlp_backward(
-    kernels: Kernels,
+    backend: "CpuBackend",
     dy: Tensor,
     saved: Tensor,
     x: Tensor,
@@ -77,9 +81,9 @@ def expert_mlp_backward(
     doutputs = dy.index_select(0, tokens)
     hidden = grouped_mm(doutputs, w_out.mT, offsets)  # Its gradient, until the kernel replaces it.
     dpre, dweight_of_row = x.new_empty(len(live), saved.shape[1]), torch.empty_like(weight_of_row)
-    arrays = *contiguous(saved, weight_of_row), hidden, dpre, dweight_of_row
-    formula = activation_argument(activation)
-    kernels.call("moe_activate_backward", *setting(x), formula, *hidden.shape, *arrays)
+    arrays = saved, weight_of_row, hidden, dpre, dweight_of_row
+    setting = torch.get_num_threads(), DTYPES[x.dtype], activation_argument(activation)
+    backend.call("moe_activate_backward", *setting, *hidden.shape, *arrays)
 
     def like(w: Tensor, a: Tensor, dout: Tensor) -> Tensor:
         if w.is_contiguous():
@@ -91,7 +95,8 @@ def expert_mlp_backward(
 
     grads: list[Tensor | None] = [None] * 6
     if wanted[0]:
-        grads[0] = kernels.combine(grouped_mm(dpre, w_in.mT, offsets), plan, None)
+        drows = grouped_mm(dpre, w_in.mT, offsets)
+        grads[0] = backend.combine(drows, plan._replace(order=live))
     if wanted[1]:
         if bias_out is not None:
             dweight_of_row += grouped_mm(doutputs, bias_out[:, None], offsets)[:, 0]

@@ -1,11 +1,10 @@
-"""The operators on the Triton kernels: check, then launch. What has no kernel is inherited."""
+"""The operators on the Triton kernels. What has no kernel is inherited."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from moe_backends import checks
 from moe_backends.records import (
     FP8,
     GateGradients,
@@ -28,11 +27,9 @@ class TritonBackend(Family):
     """The base of `cuda`, `rocm` and `xpu`."""
 
     def linear(self, x: Tensor, w: Tensor) -> Tensor:
-        checks.check_linear(x, w)
         return self._wide_mm(x, w.T)
 
     def linear_weight_grad(self, x: Tensor, dy: Tensor) -> Tensor:
-        checks.check_linear_weight_grad(x, dy)
         return self._wide_mm(dy.T, x)
 
     def _wide_mm(self, a: Tensor, b: Tensor) -> Tensor:
@@ -44,7 +41,6 @@ class TritonBackend(Family):
     ) -> Gates:
         if logits.dtype not in DTYPES or not gating.fits(logits, rule.k):
             return super().gate(logits, mask, bias, rule)
-        checks.check_gate(logits, mask, bias, rule)
         return gating.gate(self.architecture(logits.device), logits, mask, bias, rule)
 
     def gate_backward(
@@ -52,38 +48,32 @@ class TritonBackend(Family):
     ) -> Tensor:
         if logits.dtype not in DTYPES or not gating.fits(logits, rule.k):
             return super().gate_backward(grads, logits, mask, ids, rule)
-        checks.check_gate_backward(grads, logits, mask, ids, rule)
         return gating.gate_backward(self.architecture(ids.device), grads, logits, mask, ids, rule)
 
     def top_k(self, scores: Tensor, k: int) -> Tensor:
         if scores.dtype not in DTYPES or not gating.fits(scores, k):
             return super().top_k(scores, k)
-        checks.check_top_k(scores, k)
         return gating.top_k(self.architecture(scores.device), scores, k)
 
     def sort(self, ids: Tensor, groups: int, rows: int) -> Plan:
         if groups > dispatch.MAX_GROUPS:
             return super().sort(ids, groups, rows)
-        checks.check_ids(ids, groups)
         return self._trimmed(dispatch.sort(self.architecture(ids.device), ids, groups), rows)
 
     def seats(self, ids: Tensor, groups: int) -> Tensor:
         if groups > dispatch.MAX_GROUPS:
             return super().seats(ids, groups)
-        checks.check_ids(ids, groups)
         return dispatch.seats(self.architecture(ids.device), ids, groups)
 
     def gather(self, x: Tensor, plan: Plan) -> Tensor:
         if x.dtype not in DTYPES:
             return super().gather(x, plan)
-        checks.check_gather(x, plan)
         arch = self.architecture(x.device)
         return dispatch.gather(arch, x, dispatch.index_rows(arch, plan).token_of_row)
 
     def combine(self, rows: Tensor, plan: Plan, weights: Tensor | None = None) -> Tensor:
         if rows.dtype not in DTYPES:
             return super().combine(rows, plan, weights)
-        checks.check_combine(rows, plan, weights)
         arch = self.architecture(rows.device)
         return dispatch.combine(arch, rows, dispatch.index_rows(arch, plan), weights)
 
@@ -92,7 +82,6 @@ class TritonBackend(Family):
     ) -> Tensor:
         if a.dtype not in DTYPES:
             return super().grouped_mm(a, w, offsets, bias)
-        checks.check_grouped_mm(a, w, offsets, bias)
         a, w = a.contiguous(), dense(w)
         products = self._products(offsets, [a, w], bias is not None)
         return products.with_zero_spare_rows(products.product(Rows(a), w, bias))
@@ -108,14 +97,11 @@ class TritonBackend(Family):
             )
         if a.dtype not in DTYPES:
             return super().grouped_mm_fp8(a, w, offsets, bias)
-        checks.check_grouped_mm(a, w, offsets, bias)
-        checks.check_quantize_rows(a)
         return Products(arch, offsets).fp8_product(a, w, bias)
 
     def grouped_weight_grad(self, a: Tensor, dy: Tensor, offsets: Tensor) -> Tensor:
         if a.dtype not in DTYPES:
             return super().grouped_weight_grad(a, dy, offsets)
-        checks.check_grouped_weight_grad(a, dy, offsets)
         a, dy = a.contiguous(), dy.contiguous()
         return self._products(offsets, [a, dy], False).weight_gradient(Rows(dy), Rows(a))
 
@@ -130,7 +116,6 @@ class TritonBackend(Family):
     ) -> tuple[Tensor, Tensor]:
         if x.dtype not in DTYPES:
             return super().expert_mlp(x, weights, plan, parameters, activation, save)
-        checks.check_expert_mlp(x, weights, plan, parameters, activation)
         products, parameters = self._for_mlp(plan, parameters)
         return expert_mlp.forward(products, x, weights, plan, parameters, activation, save)
 
@@ -148,8 +133,6 @@ class TritonBackend(Family):
         inputs = dy, saved, x, weights, plan
         if x.dtype not in DTYPES:
             return super().expert_mlp_backward(*inputs, parameters, activation, wanted)
-        checks.check_expert_mlp(x, weights, plan, parameters, activation)
-        checks.check_expert_mlp_backward(dy, saved, x, plan, parameters)
         products, parameters = self._for_mlp(plan, parameters)
         return expert_mlp.backward(products, *inputs, parameters, activation, wanted)
 
@@ -164,7 +147,6 @@ class TritonBackend(Family):
     ) -> Tensor:
         if pre.dtype not in DTYPES:
             return super().glu(pre, scales, block, clamp)
-        checks.check_glu(pre, scales, block)
         unit = Unit.of_glu(pre, block, clamp)
         return activations.activate(self.architecture(pre.device), pre, scales, unit)
 
@@ -178,7 +160,6 @@ class TritonBackend(Family):
     ) -> tuple[Tensor, Tensor]:
         if pre.dtype not in DTYPES:
             return super().glu_backward(dy, pre, scales, block, clamp)
-        checks.check_glu_backward(dy, pre, scales, block)
         arch, unit = self.architecture(pre.device), Unit.of_glu(pre, block, clamp)
         return activations.activate_backward(arch, dy, pre, scales, unit, None)
 
@@ -188,31 +169,25 @@ class TritonBackend(Family):
         return packing.pack_signs(self.architecture(x.device), x, None)[0]
 
     def unpack_signs(self, bits: Tensor, n: int) -> Tensor:
-        checks.check_unpack_signs(bits, n)
         signs = bits.new_empty(n, dtype=torch.float32)
         return packing.expand_signs(self.architecture(bits.device), bits[None, None], None, signs)
 
     def compress_signs(self, x: Tensor, error: Tensor) -> tuple[Tensor, Tensor]:
-        checks.check_feedback(x, error)
         bits, squares = packing.pack_signs(self.architecture(x.device), x, error)
         return bits, (squares.sum() / max(x.numel(), 1)).sqrt()
 
     def feed_back(self, x: Tensor, error: Tensor, scale: Tensor) -> None:
-        checks.check_feedback(x, error, scale)
         packing.feed_back(self.architecture(x.device), x, error, scale)
 
     def expand_signs(self, bits: Tensor, scales: Tensor, out: Tensor) -> None:
-        checks.check_expand_signs(bits, scales, out)
         packing.expand_signs(self.architecture(out.device), bits, scales, out)
 
     def quantize_rows(self, x: Tensor) -> tuple[Tensor, Tensor]:
         if x.dtype not in DTYPES:
             return super().quantize_rows(x)
-        checks.check_quantize_rows(x)
         return packing.quantize_rows(self.architecture(x.device), x)
 
     def dequantize_rows(self, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
         if dtype not in DTYPES:
             return super().dequantize_rows(codes, scales, dtype)
-        checks.check_dequantize_rows(codes, scales)
         return packing.dequantize_rows(self.architecture(codes.device), codes, scales, dtype)

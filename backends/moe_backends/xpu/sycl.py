@@ -18,7 +18,6 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from moe_backends import checks
 from moe_backends.interface import Backend
 
 _SOURCE = Path(__file__).with_name("packbits.cpp")
@@ -49,7 +48,6 @@ class SyclPacker(Backend):
     def unpack_signs(self, bits: Tensor, n: int) -> Tensor:
         if not self._is_here(bits):
             return super().unpack_signs(bits, n)
-        checks.check_unpack_signs(bits, n)
         signs = bits.new_empty(n, dtype=torch.float32)
         self.expand_signs(bits[None, None], signs.new_ones(1, 1), signs)
         return signs
@@ -57,7 +55,6 @@ class SyclPacker(Backend):
     def compress_signs(self, x: Tensor, error: Tensor) -> tuple[Tensor, Tensor]:
         if not self._is_here(x):
             return super().compress_signs(x, error)
-        checks.check_feedback(x, error)
         squares = x.new_empty((len(x) + 7) // 8)
         bits = torch.empty_like(squares, dtype=torch.uint8)
         self._launch("moe_compress_signs", x.contiguous(), error, len(x), bits, squares)
@@ -66,13 +63,11 @@ class SyclPacker(Backend):
     def feed_back(self, x: Tensor, error: Tensor, scale: Tensor) -> None:
         if not self._is_here(x):
             return super().feed_back(x, error, scale)
-        checks.check_feedback(x, error, scale)
         return self._launch("moe_feed_back", x.contiguous(), error, len(x), scale)
 
     def expand_signs(self, bits: Tensor, scales: Tensor, out: Tensor) -> None:
         if not self._is_here(out):
             return super().expand_signs(bits, scales, out)
-        checks.check_expand_signs(bits, scales, out)
         bits, scales = bits.contiguous(), scales.contiguous()
         return self._launch("moe_expand_signs", bits, scales, *bits.shape, len(out), out)
 

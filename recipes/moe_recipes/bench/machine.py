@@ -55,7 +55,7 @@ def _in_registers(
 ) -> Callable[[], int]:
     def step() -> int:
         done = torch.zeros(threads, dtype=torch.int64)
-        backend.kernels.call("moe_peak", threads, dtype.itemsize == 2, size**2, done)
+        backend.call("moe_peak", threads, dtype.itemsize == 2, size**2, done)
         return int(done.sum())
 
     return step
