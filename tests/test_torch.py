@@ -36,6 +36,14 @@ def test_an_assertion_on_the_device_raises_its_message():
         _torch.assert_on_device(torch.tensor(False), "our message")
 
 
+def test_autocast_is_off_inside_and_on_again_after():
+    x = torch.ones(1, 1)
+    with torch.autocast("cpu"):
+        with _torch.autocast_off():
+            assert ((x @ x).dtype, torch.is_autocast_enabled("cpu")) == (torch.float32, False)
+        assert (x @ x).dtype == torch.bfloat16
+
+
 def test_the_compiler_believes_a_promise():
     class Branch(nn.Module):
         def forward(self, x):
@@ -158,14 +166,15 @@ def test_transforms_are_told_apart():
     seen, x = [], torch.ones(2)
 
     def function(x):
-        seen.append((_torch.in_transform(), _torch.in_forward_mode(), _torch.in_func_grad()))
+        seen.append((_torch.in_transform(), _torch.in_forward_mode(), _torch.spelt_out()))
+        assert not _torch.spelt_out(differentiable=False)
         return x.sum()
 
     function(x)
     torch.vmap(function)(x)
     torch.func.jvp(function, (x,), (x,))
     torch.func.grad(lambda x: torch.vmap(function)(x).sum())(x)
-    assert seen == [(0, 0, 0), (1, 0, 0), (1, 1, 0), (1, 0, 1)]
+    assert seen == [(0, 0, 0), (1, 0, 0), (1, 1, 1), (1, 0, 1)]
 
 
 def test_exporting_is_told_from_compiling():

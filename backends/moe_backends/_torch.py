@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parallel.distributed import _find_tensors
 from torch.utils import _python_dispatch, _pytree
@@ -13,6 +14,7 @@ from torch.utils.checkpoint import _CachedTorchDispatchMode, _CachingTorchDispat
 
 # Tensors
 
+autocast_off = torch._C._DisableAutocast  # A context for all devices, quicker than torch.autocast.
 assert_on_device = torch._assert_async  # It does not wait for the device.
 promise = torch._check  # Tells the compiler a fact about a size that depends on data.
 softmax_backward = torch._softmax_backward_data
@@ -43,19 +45,12 @@ def in_inference() -> bool:
 
 def in_forward_mode() -> bool:
     """Inside `forward_ad.dual_level`, which `torch.func.jvp` enters too."""
-    return torch.autograd.forward_ad._current_level >= 0
+    return forward_ad._current_level >= 0
 
 
 def in_transform() -> bool:
     """Inside any transform of `torch.func`, or in forward mode."""
-    return torch._C._are_functorch_transforms_active() or in_forward_mode()
-
-
-def in_func_grad() -> bool:
-    """Inside `torch.func.grad`, `vjp` or `jacrev`."""
-    functorch = torch._C._functorch
-    levels = functorch.get_interpreter_stack() or ()
-    return any(level.key() == functorch.TransformType.Grad for level in levels)
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 will_run_in_backward = torch._C._will_engine_execute_node  # Of a node, in the pass that is running.
@@ -89,6 +84,23 @@ def is_observed(tensors: list[Tensor]) -> bool:
 def exporting() -> bool:
     """torch 2.8 compiles `torch.compiler.is_exporting()` to True, so this reads its flag."""
     return torch.compiler._is_exporting_flag
+
+
+def spelt_out(differentiable: bool = True) -> bool:
+    """Whether an operator of ours must give way to torch's own; see standard.py.
+
+    ONNX has only torch's. Through one of ours that is differentiable, forward mode would give
+    zeros, and `torch.func.grad`, `vjp` and `jacrev` would raise.
+    """
+    if torch.compiler._is_exporting_flag and torch.onnx.is_in_onnx_export():
+        return True
+    if not differentiable:
+        return False
+    if (forward_mode := forward_ad._current_level >= 0) or torch.compiler.is_compiling():
+        return forward_mode
+    functorch = torch._C._functorch
+    levels = functorch.get_interpreter_stack() or ()
+    return any(level.key() == functorch.TransformType.Grad for level in levels)
 
 
 # Modules and optimizers

@@ -26,6 +26,7 @@ _backends: dict[str, Backend] = {
         *(*(CpuBackend(variant) for variant in VARIANTS), CpuBackend()),
     )
 }
+_warned_of_fusing: set[tuple[str, str]] = set()
 
 
 class _Unloadable(Backend):
@@ -53,7 +54,7 @@ def _add(backend: Backend) -> None:
     if backend.name in ("auto", *_backends):
         raise ValueError(f"backend.name is {backend.name!r}, which is taken; give it another")
     _backends[backend.name] = backend
-    _select.cache_clear()
+    cached_select.cache_clear()
 
 
 @functools.cache
@@ -79,13 +80,13 @@ def select(device: torch.device | str, name: str = "auto") -> Backend:
 
     A named backend that cannot run raises. `"auto"` warns once when it has to pass one over.
     """
-    return _select(torch.device(device), name)
+    return cached_select(torch.device(device), name)
 
 
 @functools.cache
-def _select(device: torch.device, name: str) -> Backend:
+def cached_select(device: torch.device, name: str) -> Backend:
     if name == "auto":
-        return _select(device, _best(device).name)
+        return cached_select(device, _best(device).name)
     if (backend := registered().get(name)) is None:
         raise ValueError(f"backend is {name!r}; it must be one of {['auto', *_backends]}")
     if reason := backend.unavailable_reason(device):
@@ -103,3 +104,18 @@ def _best(device: torch.device) -> Backend:
             stacklevel=4,
         )
     return best
+
+
+def fusing(backend: Backend, activation: str) -> Backend:
+    """`backend`, or with one warning the next best whose expert MLP takes `activation`."""
+    chosen = backend
+    while not chosen.fuses(activation):
+        chosen = chosen.next_best()
+    if chosen is not backend and (backend.name, activation) not in _warned_of_fusing:
+        _warned_of_fusing.add((backend.name, activation))
+        warnings.warn(
+            f"Using the experts of the backend {chosen.name!r}, because {backend.name!r} does not "
+            f"fuse {activation!r}. If it can, override its `fuses`.",
+            stacklevel=2,
+        )
+    return chosen

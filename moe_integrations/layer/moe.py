@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moe_backends._torch import in_inference, in_transform
+from moe_backends._torch import exporting, in_inference, in_transform
 from moe_integrations._checks import check_backend, check_choice, check_int, check_number
 from moe_integrations.exchange.header import DTYPES
 from moe_integrations.exchange.local import Transport
@@ -17,7 +17,7 @@ from moe_integrations.layer import checks
 from moe_integrations.layer.base import ShardableLayer
 from moe_integrations.layer.ledger import Ledger
 from moe_integrations.layer.shard_state import keep_own_part, mark_shard
-from moe_integrations.ops.library import autocast, exporting
+from moe_integrations.ops.library import autocast
 from moe_integrations.ops.tokens import as_rows
 from moe_integrations.routing.balance import Balance, Sums, z_loss
 from moe_integrations.routing.capacity import capacity, seats

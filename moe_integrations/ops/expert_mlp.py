@@ -1,17 +1,16 @@
 """The fused expert MLP. Backward keeps the inputs and the first product, and nothing else."""
 
-import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from moe_backends import Backend, MLPParameters, Plan, select
+from moe_backends import Backend, MLPParameters, Plan
+from moe_backends._torch import exporting
 from moe_backends.activations import BASIC
 from moe_backends.records import as_dtype, dense, sum_dtype
-from moe_integrations.ops.library import exporting, operator
-
-_warned: set[tuple[str, str]] = set()
+from moe_backends.registry import fusing
+from moe_integrations.ops.library import Operator, saving
 
 
 def expert_mlp(
@@ -27,22 +26,7 @@ def expert_mlp(
     return _expert_mlp(*inputs, plan.order, plan.offsets, activation, backend, save)[0]
 
 
-def _fusing(device: torch.device, name: str, activation: str) -> Backend:
-    """The selected backend, or the next best one that fuses `activation`."""
-    chosen = backend = select(device, name)
-    while activation not in BASIC and not chosen.fuses(activation):
-        chosen = chosen.next_best()
-    if chosen is not backend and (backend.name, activation) not in _warned:
-        _warned.add((backend.name, activation))
-        warnings.warn(
-            f"Using the experts of the backend {chosen.name!r}, because {backend.name!r} does not "
-            f"fuse {activation!r}. If it can, override its `fuses`.",
-            stacklevel=2,
-        )
-    return chosen
-
-
-@operator
+@Operator
 def _expert_mlp(
     x: Tensor,
     weights: Tensor,
@@ -53,16 +37,16 @@ def _expert_mlp(
     order: Tensor,
     offsets: Tensor,
     activation: str,
-    backend: str,
+    backend: Backend,
     save: bool,
 ) -> tuple[Tensor, Tensor]:
     plan = Plan(order, offsets, *weights.shape)
     parameters = MLPParameters(w_in, w_out, bias_in, bias_out)
-    chosen = _fusing(x.device, backend, activation)
-    return chosen.expert_mlp(x, weights, plan, parameters, activation, save)
+    backend = backend if activation in BASIC else fusing(backend, activation)
+    return backend.expert_mlp(x, weights, plan, parameters, activation, save)
 
 
-@operator
+@Operator
 def _expert_mlp_backward(
     dy: Tensor,
     saved: Tensor,
@@ -76,14 +60,13 @@ def _expert_mlp_backward(
     bias_out: Tensor | None,
     wanted: list[bool],
     activation: str,
-    backend: str,
+    backend: Backend,
 ) -> list[Tensor]:
     """Returns the wanted gradients only."""
     plan = Plan(order, offsets, *weights.shape)
     parameters = MLPParameters(w_in, w_out, bias_in, bias_out)
-    grads = _fusing(x.device, backend, activation).expert_mlp_backward(
-        dy, saved, x, weights, plan, parameters, activation, wanted
-    )
+    backend = backend if activation in BASIC else fusing(backend, activation)
+    grads = backend.expert_mlp_backward(dy, saved, x, weights, plan, parameters, activation, wanted)
     return [grad for grad in grads if grad is not None]
 
 
@@ -101,23 +84,13 @@ def _backward_shapes(*arguments: Any) -> list[Tensor]:
     return [torch.empty_like(t) if t.ndim == 3 else t.new_empty(t.shape) for t in chosen]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    *differentiable, order, offsets, ctx.activation, ctx.backend, _ = inputs
-    ctx.wanted = [t is not None and t.requires_grad for t in differentiable]
-    ctx.save_for_backward(output[1], order, offsets, *differentiable)
-    ctx.mark_non_differentiable(output[1])
-    ctx.set_materialize_grads(False)  # Or autograd fills zeros the size of the first product.
-
-
 def _backward(ctx: Any, dy: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-    saved, order, offsets, *inputs = ctx.saved_tensors
+    *inputs, order, offsets, saved = ctx.saved_tensors
     if dy is None:
         return (None,) * 11
-    grads = _expert_mlp_backward(
-        dy, saved, order, offsets, *inputs, ctx.wanted, ctx.activation, ctx.backend
-    )
-    remaining = iter(grads)
-    return *(next(remaining) if want else None for want in ctx.wanted), *[None] * 5
+    wanted = list(ctx.needs_input_grad[:6])
+    grads = iter(_expert_mlp_backward(dy, saved, order, offsets, *inputs, wanted, *ctx.rest[:2]))
+    return *[next(grads) if want else None for want in wanted], *[None] * 5
 
 
-_expert_mlp.register_autograd(_backward, setup_context=_save)
+_expert_mlp.register_autograd(_backward, saving(0, 8, kept=1, constant=1))

@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from moe_backends import reference, select
+from moe_backends import Backend
 from moe_integrations._checks import check_backend, check_int, check_number
-from moe_integrations.ops.library import operator, spelt_out
+from moe_integrations.ops.library import Operator, saving
 
 
 class _GatedUnit(nn.Module):
@@ -27,8 +27,7 @@ class _GatedUnit(nn.Module):
                 f"x has width {width}; with glu_interleave_size={self.glu_interleave_size} "
                 f"it must be a multiple of {2 * (self.glu_interleave_size or 1)}"
             )
-        arguments = (x.reshape(-1, width), scales, block, clamp)
-        y = reference.glu(*arguments) if spelt_out() else _glu(*arguments, self.backend)
+        y = _glu(x.reshape(-1, width), scales, block, clamp, self.backend)
         return y.view(*x.shape[:-1], width // 2)
 
 
@@ -78,37 +77,23 @@ class ClampedSwiGLU(_GatedUnit):
         return self._activate(x, None, [self.limit, self.alpha, self.glu_linear_offset])
 
 
-@operator
+@Operator
 def _glu(
-    pre: Tensor, scales: Tensor | None, block: int, clamp: list[float] | None, backend: str
+    pre: Tensor, scales: Tensor | None, block: int, clamp: list[float] | None, backend: Backend
 ) -> Tensor:
-    return select(pre.device, backend).glu(pre, scales, block, clamp)
+    return backend.glu(pre, scales, block, clamp)
 
 
-@operator
+@Operator
 def _glu_backward(
     dy: Tensor,
     pre: Tensor,
     scales: Tensor | None,
     block: int,
     clamp: list[float] | None,
-    backend: str,
+    backend: Backend,
 ) -> tuple[Tensor, Tensor]:
-    return select(pre.device, backend).glu_backward(dy, pre, scales, block, clamp)
-
-
-_glu.register_fake(lambda pre, *_: pre.new_empty(pre.shape[0], pre.shape[1] // 2))
-_glu_backward.register_fake(
-    lambda dy, pre, scales, *_: (
-        pre.new_empty(pre.shape),
-        pre.new_empty(0 if scales is None else pre.shape[0]),
-    )
-)
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    pre, scales, *ctx.rest = inputs
-    ctx.save_for_backward(pre, scales)
+    return backend.glu_backward(dy, pre, scales, block, clamp)
 
 
 def _backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
@@ -117,4 +102,11 @@ def _backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
     return dpre, None if scales is None else dscales, None, None, None
 
 
-_glu.register_autograd(_backward, setup_context=_save)
+_glu.register_autograd(_backward, saving(0, 2))
+_glu.register_fake(lambda pre, *_: pre.new_empty(pre.shape[0], pre.shape[1] // 2))
+_glu_backward.register_fake(
+    lambda dy, pre, scales, *_: (
+        pre.new_empty(pre.shape),
+        pre.new_empty(0 if scales is None else pre.shape[0]),
+    )
+)

@@ -5,11 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moe_backends import select
+from moe_backends import Backend
 from moe_backends.records import dense
 from moe_integrations._checks import check_backend, check_int
-from moe_integrations.ops import standard
-from moe_integrations.ops.library import autocast, operator, spelt_out
+from moe_integrations.ops.library import Operator, autocast, saving
 from moe_integrations.ops.tokens import offsets_of
 
 
@@ -91,50 +90,37 @@ def grouped_mm(
     a: Tensor, w: Tensor, offsets: Tensor, bias: Tensor | None, backend: str, fp8: bool = False
 ) -> Tensor:
     """a [N, in], w [G, out, in], offsets [G + 1], bias [G, out] -> [N, out]."""
-    if spelt_out():
-        if fp8:
-            raise ValueError("fp8 is True, which ONNX export and torch.func lack; set it to False")
-        return standard.grouped_mm(a, w, offsets, bias)
     return _grouped_mm(a, dense(w), offsets, bias, backend, fp8)
 
 
-@operator
+@Operator
 def _grouped_mm(
-    a: Tensor, w: Tensor, offsets: Tensor, bias: Tensor | None, backend: str, fp8: bool
+    a: Tensor, w: Tensor, offsets: Tensor, bias: Tensor | None, backend: Backend, fp8: bool
 ) -> Tensor:
-    kernels = select(a.device, backend)
-    return (kernels.grouped_mm_fp8 if fp8 else kernels.grouped_mm)(a, w, offsets, bias)
+    return (backend.grouped_mm_fp8 if fp8 else backend.grouped_mm)(a, w, offsets, bias)
 
 
-@operator
-def _grouped_weight_grad(a: Tensor, dy: Tensor, offsets: Tensor, backend: str) -> Tensor:
-    return select(a.device, backend).grouped_weight_grad(a, dy, offsets)
+@Operator
+def _grouped_weight_grad(a: Tensor, dy: Tensor, offsets: Tensor, backend: Backend) -> Tensor:
+    return backend.grouped_weight_grad(a, dy, offsets)
 
 
+def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    (a, w, offsets, _), (backend, fp8) = ctx.saved_tensors, ctx.rest
+    da = dw = dbias = None
+    if ctx.needs_input_grad[0]:
+        da = _grouped_mm(dy, w.mT, offsets, None, backend, fp8)
+    if ctx.needs_input_grad[1] and w.is_contiguous():
+        dw = _grouped_weight_grad(a, dy, offsets, backend)
+    elif ctx.needs_input_grad[1]:  # Autograd would copy a gradient that is not laid out as w is.
+        dw = _grouped_weight_grad(dy, a, offsets, backend).mT
+    if ctx.needs_input_grad[3]:
+        dbias = _grouped_weight_grad(dy, a.new_ones(a.shape[0], 1), offsets, backend)[:, 0]
+    return da, dw, None, dbias, None, None
+
+
+_grouped_mm.register_autograd(_backward, saving(0, 4))
 _grouped_mm.register_fake(lambda a, w, *_: a.new_empty(a.shape[0], w.shape[1]))
 _grouped_weight_grad.register_fake(
     lambda a, dy, offsets, _: a.new_empty(offsets.shape[0] - 1, dy.shape[1], a.shape[1])
 )
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    a, w, offsets, bias, ctx.backend, ctx.fp8 = inputs
-    ctx.wants_bias = bias is not None and bias.requires_grad
-    ctx.save_for_backward(a, w, offsets)
-
-
-def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-    a, w, offsets = ctx.saved_tensors
-    da = dw = dbias = None
-    if ctx.needs_input_grad[0]:
-        da = _grouped_mm(dy, w.mT, offsets, None, ctx.backend, ctx.fp8)
-    if ctx.needs_input_grad[1] and w.is_contiguous():
-        dw = _grouped_weight_grad(a, dy, offsets, ctx.backend)
-    elif ctx.needs_input_grad[1]:  # Laid out as w is, or autograd would copy it.
-        dw = _grouped_weight_grad(dy, a, offsets, ctx.backend).mT
-    if ctx.wants_bias:
-        dbias = _grouped_weight_grad(dy, a.new_ones(a.shape[0], 1), offsets, ctx.backend)[:, 0]
-    return da, dw, None, dbias, None, None
-
-
-_grouped_mm.register_autograd(_backward, setup_context=_save)

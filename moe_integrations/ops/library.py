@@ -1,57 +1,87 @@
 """Makes backend methods into `torch.library` operators, which compile and export as one node."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from moe_backends._torch import exporting, in_forward_mode, in_func_grad, is_observed
+from moe_backends import standard
+from moe_backends._torch import autocast_off, in_forward_mode, is_observed, spelt_out
+from moe_backends.registry import cached_select
 
 
-def operator(body: Callable[..., Any]) -> Any:
-    """Registers `body` as `moe_integrations::<its name>`. Autocast is off inside it."""
+class Operator:
+    """Registers `body` as `moe_integrations::<its name>`. Autocast is off inside it.
 
-    @functools.wraps(body)
-    def without_autocast(*arguments: Any) -> Any:
-        if in_forward_mode() and differentiable is not registered:  # torch would give zeros.
-            raise NotImplementedError(f"{name} has no forward mode; use the layer, not its export")
-        device = arguments[0].device
-        if autocast_dtype(device) is None:
-            return body(*arguments)
-        with torch.autocast(device.type, enabled=False):
-            return body(*arguments)
+    Callers give a backend's name, and `body` gets that backend for its first argument's device.
+    Exported programs refer to an operator's name and parameters, so those must not change.
+    """
 
-    name = f"moe_integrations::{body.__name__.lstrip('_')}"
-    registered = torch.library.custom_op(name, without_autocast, mutates_args=())
+    def __init__(self, body: Callable[..., Any]) -> None:
+        self.body, self.name, self.differentiable = body, body.__name__.lstrip("_"), False
+        types = body.__annotations__
+        self.backend_at = list(types).index("backend") if "backend" in types else None
+        body.__annotations__ = types | {"backend": str}
+        schema = torch.library.infer_schema(body, mutates_args=())
+        self.registered = self.with_autograd = torch.library.custom_op(
+            f"moe_integrations::{self.name}", self._dispatched, mutates_args=(), schema=schema
+        )
+        self.register_fake = self.registered.register_fake
 
-    differentiable: Callable[..., Any] = registered
-
-    def call(*arguments: Any) -> Any:
-        # The dispatcher costs more than a small kernel, so it is left out when it has no job.
-        if torch.compiler.is_compiling():
-            return registered(*arguments)
+    def __call__(self, *arguments: Any) -> Any:
         tensors = [value for value in arguments if isinstance(value, Tensor)]
-        if is_observed(tensors):
-            return registered(*arguments)
+        if torch.compiler.is_compiling() or is_observed(tensors):
+            call = self._standard if spelt_out(self.differentiable) else self.registered
+            return call(*arguments)
+        # Nothing needs the dispatcher, which costs more than a small kernel.
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-            return differentiable(*arguments)
-        return without_autocast(*arguments)
+            return self.with_autograd(*arguments)
+        return self._run(None, *arguments)
 
-    def register_autograd(backward: Callable[..., Any], setup_context: Callable[..., None]) -> None:
-        def forward(ctx: Any, *arguments: Any) -> Any:
-            setup_context(ctx, arguments, output := without_autocast(*arguments))
-            return output
+    def _run(self, ctx: Any, *arguments: Any) -> Any:
+        """Runs the body. Given a `ctx`, this is the forward of an autograd function."""
+        given = list(arguments)
+        if at := self.backend_at:
+            given[at] = cached_select(given[0].device, given[at])
+        with autocast_off():
+            output = self.body(*given)
+        if ctx is not None:
+            self.setup_context(ctx, arguments, output)
+        return output
 
-        nonlocal differentiable
-        registered.register_autograd(backward, setup_context=setup_context)
-        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-        function: Any = type(name, (torch.autograd.Function,), methods)
-        differentiable = function.apply
+    def _dispatched(self, *arguments: Any) -> Any:
+        if self.differentiable and in_forward_mode():  # torch would give zeros.
+            raise NotImplementedError("an exported layer has no forward mode; use the layer itself")
+        return self._run(None, *arguments)
 
-    vars(call).update(register_fake=registered.register_fake, register_autograd=register_autograd)
-    return call
+    def _standard(self, *arguments: Any) -> Any:
+        if at := self.backend_at:
+            return self.body(*arguments[:at], standard, *arguments[at + 1 :])
+        return getattr(standard, self.name)(*arguments)
+
+    def register_autograd(self, backward: Any, setup_context: Callable[..., None]) -> None:
+        self.registered.register_autograd(backward, setup_context=setup_context)
+        methods = {"forward": staticmethod(self._run), "backward": staticmethod(backward)}
+        function: Any = type(f"moe_integrations::{self.name}", (torch.autograd.Function,), methods)
+        self.differentiable, self.setup_context = True, setup_context
+        self.with_autograd = function.apply
+
+
+def saving(start: int, stop: int, kept: int | None = None, constant: int | None = None) -> Any:
+    """A `setup_context` that saves `inputs[start:stop]`, and keeps the later ones in `ctx.rest`.
+
+    Of several outputs, it saves the one at `kept` too, and the one at `constant` has no gradient.
+    """
+
+    def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.save_for_backward(*inputs[start:stop], *([] if kept is None else [output[kept]]))
+        ctx.rest = inputs[stop:]
+        if constant is not None:
+            ctx.mark_non_differentiable(output[constant])
+            ctx.set_materialize_grads(False)  # Autograd would fill zeros for each unused output.
+
+    return save
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
@@ -65,17 +95,3 @@ def autocast(tensor: Tensor) -> Tensor:
     """`tensor` as autocast would hand it to a matrix product."""
     dtype = autocast_dtype(tensor.device)
     return tensor if dtype is None or tensor.dtype == torch.float64 else tensor.to(dtype)
-
-
-def exporting_to_onnx() -> bool:
-    return exporting() and torch.onnx.is_in_onnx_export()
-
-
-def spelt_out() -> bool:
-    """If so, differentiable operators give way to standard ones; see standard.py.
-
-    ONNX has only those. Through ours, forward mode would give zeros, and `torch.func.grad` raise.
-    """
-    if in_forward_mode() or exporting_to_onnx():
-        return True
-    return not torch.compiler.is_compiling() and in_func_grad()

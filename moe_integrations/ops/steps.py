@@ -1,4 +1,4 @@
-"""The steps round the experts, for a layer of the user's own. They check what they are given."""
+"""Dispatch and combine, for a user's own layer. They check what they are given."""
 
 from torch import Tensor
 

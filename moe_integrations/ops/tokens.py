@@ -6,14 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from moe_backends import Plan, reference, select
-from moe_backends._torch import promise
+from moe_backends import Backend, Plan
+from moe_backends._torch import promise, spelt_out
 from moe_backends.checks import check_plan, check_range
 from moe_backends.gating import normalized
 from moe_backends.records import sum_dtype
 from moe_integrations._checks import check_int
-from moe_integrations.ops import standard
-from moe_integrations.ops.library import exporting_to_onnx, operator, spelt_out
+from moe_integrations.ops.library import Operator, saving
 
 
 def route(
@@ -30,8 +29,6 @@ def combine(
     rows: Tensor, plan: Plan, weights: Tensor | None = None, *, backend: str = "auto"
 ) -> Tensor:
     weights = None if weights is None else weights.to(sum_dtype(rows.dtype))
-    if spelt_out():
-        return standard.combine(rows, plan, weights)
     return _combine(rows, weights, *plan, backend)
 
 
@@ -41,26 +38,18 @@ def as_rows(x: Tensor) -> Tensor:
 
 
 def top_k(scores: Tensor, k: int, backend: str) -> Tensor:
-    return standard.top_k(scores, k) if exporting_to_onnx() else _top_k(scores.detach(), k, backend)
+    return _top_k(scores.detach(), k, backend)
 
 
 def sort(ids: Tensor, groups: int, rows: int | None, backend: str) -> Plan:
-    """`rows` bounds the live ids. None gives a row to every assignment."""
+    """Sorts ids [T, k] into `rows` rows, enough for those that are not -1. None is T · k."""
     rows = ids.numel() if rows is None else rows
-    if exporting_to_onnx():
-        return standard.sort(ids, groups, rows)
     order, offsets = _sort(ids, groups, rows, backend)
     return Plan(order, offsets, ids.shape[0], ids.shape[1])
 
 
-def seats(ids: Tensor, groups: int, backend: str) -> Tensor:
-    if exporting_to_onnx():
-        return reference.seats(ids, standard.sort(ids.T.reshape(-1, 1), groups, ids.numel()))
-    return _seats(ids, groups, backend)
-
-
 def gather(x: Tensor, plan: Plan, backend: str) -> Tensor:
-    return standard.gather(x, plan) if spelt_out() else _gather(x, *plan, backend)
+    return _gather(x, *plan, backend)
 
 
 def without_spare_rows(plan: Plan) -> Plan:
@@ -76,14 +65,9 @@ def count(ids: Tensor, groups: int) -> Tensor:
     return counts.scatter_add(1, ids + 1, torch.ones_like(ids))[:, 1:]
 
 
-def checked_ids(ids: Tensor, experts: int, name: str = "routing.ids") -> Tensor:
-    """`ids`, once they are known to be in [-1, experts)."""
-    return ids if exporting_to_onnx() else _checked_ids(ids, experts, name)
-
-
 def checked_plan(plan: Plan) -> Plan:
     """`plan`, once its values are known to be in range."""
-    if exporting_to_onnx() or (plan.order.is_cpu and not spelt_out()):  # CPU kernels check them.
+    if plan.order.is_cpu and not spelt_out():  # On the CPU, the backend checks them.
         return plan
     return Plan(_checked_order(*plan), plan.offsets, plan.tokens, plan.top_k)
 
@@ -92,38 +76,39 @@ def offsets_of(counts: Tensor, rows: int) -> Tensor:
     """counts [G] -> offsets [G + 1], once the counts are known to add up to `rows`."""
     if counts.is_floating_point() or counts.dtype == torch.bool or counts.ndim != 1:
         raise TypeError(f"counts is {counts.dtype} {list(counts.shape)}; it must be 1-D integers")
-    return F.pad(counts.cumsum(0), (1, 0)) if exporting_to_onnx() else _offsets_of(counts, rows)
+    return _offsets_of(counts, rows)
 
 
-@operator
-def _top_k(scores: Tensor, k: int, backend: str) -> Tensor:
-    return select(scores.device, backend).top_k(scores, k)
+@Operator
+def _top_k(scores: Tensor, k: int, backend: Backend) -> Tensor:
+    return backend.top_k(scores, k)
 
 
-@operator
-def _sort(ids: Tensor, groups: int, rows: int, backend: str) -> tuple[Tensor, Tensor]:
-    plan = select(ids.device, backend).sort(ids, groups, rows)
+@Operator
+def _sort(ids: Tensor, groups: int, rows: int, backend: Backend) -> tuple[Tensor, Tensor]:
+    plan = backend.sort(ids, groups, rows)
     return plan.order, plan.offsets
 
 
-@operator
-def _seats(ids: Tensor, groups: int, backend: str) -> Tensor:
-    return select(ids.device, backend).seats(ids, groups)
+@Operator
+def seats(ids: Tensor, groups: int, backend: Backend) -> Tensor:
+    return backend.seats(ids, groups)
 
 
-@operator
-def _checked_ids(ids: Tensor, experts: int, name: str = "routing.ids") -> Tensor:
+@Operator
+def checked_ids(ids: Tensor, experts: int, name: str = "routing.ids") -> Tensor:
+    """`ids`, once they are known to be in [-1, experts)."""
     check_range(name, ids, -1, experts)
     return ids.clone()
 
 
-@operator
+@Operator
 def _checked_order(order: Tensor, offsets: Tensor, tokens: int, k: int) -> Tensor:
     check_plan(Plan(order, offsets, tokens, k))
     return order.clone()
 
 
-@operator
+@Operator
 def _offsets_of(counts: Tensor, rows: int) -> Tensor:
     offsets = F.pad(counts.cumsum(0), (1, 0))
     check_range(f"counts, for {rows} rows,", counts, 0, rows + 1)
@@ -131,12 +116,14 @@ def _offsets_of(counts: Tensor, rows: int) -> Tensor:
     return offsets
 
 
-@operator
-def _gather(x: Tensor, order: Tensor, offsets: Tensor, tokens: int, k: int, backend: str) -> Tensor:
-    return select(x.device, backend).gather(x, Plan(order, offsets, tokens, k))
+@Operator
+def _gather(
+    x: Tensor, order: Tensor, offsets: Tensor, tokens: int, k: int, backend: Backend
+) -> Tensor:
+    return backend.gather(x, Plan(order, offsets, tokens, k))
 
 
-@operator
+@Operator
 def _combine(
     rows: Tensor,
     weights: Tensor | None,
@@ -144,24 +131,19 @@ def _combine(
     offsets: Tensor,
     tokens: int,
     k: int,
-    backend: str,
+    backend: Backend,
 ) -> Tensor:
-    return select(rows.device, backend).combine(rows, Plan(order, offsets, tokens, k), weights)
+    return backend.combine(rows, Plan(order, offsets, tokens, k), weights)
 
 
 _top_k.register_fake(lambda scores, k, _: scores.new_empty(scores.shape[0], k, dtype=torch.int64))
 _sort.register_fake(lambda ids, groups, rows, _: (ids.new_empty(rows), ids.new_empty(groups + 1)))
-_seats.register_fake(lambda ids, *_: ids.new_empty(ids.shape))
-_checked_ids.register_fake(lambda ids, *_: torch.empty_like(ids))
+seats.register_fake(lambda ids, *_: ids.new_empty(ids.shape))
+checked_ids.register_fake(lambda ids, *_: torch.empty_like(ids))
 _checked_order.register_fake(lambda order, *_: torch.empty_like(order))
 _offsets_of.register_fake(lambda counts, _: counts.new_empty(len(counts) + 1, dtype=torch.int64))
 _gather.register_fake(lambda x, order, *_: x.new_empty(order.shape[0], x.shape[1]))
 _combine.register_fake(lambda rows, _w, _o, _f, tokens, *_: rows.new_empty(tokens, rows.shape[1]))
-
-
-def _save_gather(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _, order, offsets, *ctx.rest = inputs
-    ctx.save_for_backward(order, offsets)
 
 
 def _gather_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -185,5 +167,5 @@ def _combine_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return drows, dweights, *[None] * 5
 
 
-_gather.register_autograd(_gather_backward, setup_context=_save_gather)
-_combine.register_autograd(_combine_backward, setup_context=_save_combine)
+_gather.register_autograd(_gather_backward, saving(1, 3))
+_combine.register_autograd(_combine_backward, _save_combine)

@@ -20,23 +20,23 @@ Scalar = Any  # A tensor [], or an int.
 
 
 class Sums(NamedTuple):
-    """The statistics. `tokens` may be a number, and the other scalars 0: that saves operators."""
+    """The statistics. To save operators, `tokens` may be an int, and another scalar the int 0."""
 
     tokens: Scalar
     drops: Scalar
     entropy: Scalar
     z: Scalar
-    local_losses: Scalar  # For the scopes "rank" and "sequence": the sum of their losses,
-    local_scopes: Scalar  # and how many they are.
-    counts: Tensor  # [E] assignments before drops.
-    load: Tensor  # [E] what the balance loss takes for an expert's load,
-    importance: Tensor  # [E] and for its probability.
+    local_losses: Scalar  # With the scope "rank" or "sequence": the sum of the scopes' losses.
+    local_scopes: Scalar  # How many such scopes there are.
+    counts: Tensor  # [E]: the assignments, before drops.
+    load: Tensor  # [E]: what the balance loss takes as an expert's load.
+    importance: Tensor  # [E]: what it takes as an expert's probability.
 
     def detached(self) -> "Sums":
-        return Sums(*map(_detached, self))
+        return Sums(*[s.detach() if isinstance(s, Tensor) and s.requires_grad else s for s in self])
 
     def packed(self) -> Tensor:
-        """As one vector: in fp64 if there is that, for exact counts."""
+        """As one vector. It is in fp64 where the device has that, so that counts stay exact."""
         fields = [*self]  # torch 2.8 cannot compile a slice of a named tuple.
         zero = self.counts.new_zeros((), dtype=widest_dtype(self.counts.device))
         # The one wide field promotes the others, which saves a cast of each.
@@ -135,9 +135,10 @@ class Balance:
         if self.loss == "load_importance":
             return (_squared_variation(load) + _squared_variation(importance)) * (weight / 2)
         # The factors that have no gradient come first, which keeps the graph short.
-        load = as_dtype(_detached(load), importance.dtype)
-        tokens = tokens[..., None] if isinstance(tokens, Tensor) else tokens
-        slopes = _mean(load * (weight * load.shape[-1]), load.sum(-1, keepdim=True) * tokens)
+        load = as_dtype(load.detach(), importance.dtype)
+        tokens = tokens.detach()[..., None] if isinstance(tokens, Tensor) else tokens
+        total = (load.sum(-1, keepdim=True) * tokens).clamp(min=1)
+        slopes = load * (weight * load.shape[-1]) / total
         return (slopes * importance).sum(-1)
 
 
@@ -146,14 +147,10 @@ def z_loss(sums: Sums) -> Tensor:
 
 
 def _mean(total: Tensor, count: Scalar) -> Tensor:
-    """0 if there is nothing. A count has no gradient, though the vector that held it has."""
+    """0 if `count` is 0. It is detached, because one unpacked from a vector has a gradient."""
     if isinstance(count, Tensor):
-        return total / _detached(count).clamp(min=1)
+        return total / count.detach().clamp(min=1)
     return total / max(count, 1)
-
-
-def _detached(value: Scalar) -> Scalar:
-    return value.detach() if isinstance(value, Tensor) and value.requires_grad else value
 
 
 def _squared_variation(values: Tensor) -> Tensor:

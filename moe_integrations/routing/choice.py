@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from moe_backends._torch import exporting
 from moe_integrations._checks import check_int
-from moe_integrations.ops.library import exporting
 from moe_integrations.ops.tokens import top_k
 
 
@@ -29,7 +29,7 @@ class TopK:
 
 @dataclass(frozen=True)
 class GroupLimited(TopK):
-    """Top-k within the `top_groups` best of `groups` runs of experts, as in DeepSeek-V3.
+    """Top-k within the `top_groups` best of `groups` groups of experts, as in DeepSeek-V3.
 
     A group's score is the sum of its `best_of` largest scores: 2 in DeepSeek-V3, 1 in V2.
     """
@@ -69,7 +69,7 @@ class ExpertChoice(TopK):
         real: Tensor | int = tokens
         if mask is not None:
             scores, real = scores.where(mask[:, None], -torch.inf), mask.sum()
-        # Export would fix whether the quota is 1, so there every token is ranked.
+        # Export would freeze whether the quota is 1, so an exported program ranks every token.
         ranked = tokens if exporting() else _quota(tokens, experts, k)
         best = top_k(scores.T, ranked, backend)
         taken = torch.arange(best.shape[1], device=best.device) * experts < k * real

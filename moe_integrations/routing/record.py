@@ -18,11 +18,11 @@ class Routing(NamedTuple):
     logits: Tensor | None = None  # [..., E], before any noise. The z-loss needs them.
     load: Tensor | None = None  # [..., E]: the chance of being chosen under fresh noise.
     max_assignments: int | None = None  # A bound on the live ids, if most are -1. It saves memory.
-    gates: Gates | None = None  # `Router`'s own: the statistics that it took while choosing.
+    gates: Gates | None = None  # The statistics that `Router` took while it chose.
 
 
 def with_ids(routing: Routing, ids: Tensor) -> Routing:
-    """For masking and dropping, which `gates` allow for."""
+    """`routing` with some ids set to -1. Its `gates` stay valid: they count before any drop."""
     if ids is routing.ids:
         return routing
     _, *rest = routing  # torch 2.8 can compile neither `_replace` nor a slice.

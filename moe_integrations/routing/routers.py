@@ -8,13 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from moe_backends import GateRule
-from moe_backends._torch import Float32Buffers
+from moe_backends import Gates
+from moe_backends._torch import Float32Buffers, spelt_out
 from moe_backends.gating import normalized
 from moe_integrations._checks import check_backend, check_choice, check_int, check_number
 from moe_integrations.ops.gate import gate, precise_linear
-from moe_integrations.ops.library import spelt_out
-from moe_integrations.ops.tokens import as_rows, checked_ids
+from moe_integrations.ops.tokens import checked_ids
 from moe_integrations.routing.choice import TopK
 from moe_integrations.routing.record import Routing
 
@@ -34,7 +33,7 @@ class Router(Float32Buffers):
 
     selection_bias: Tensor | None
 
-    _float32_buffers = ("selection_bias",)  # A step of 1e-3 vanishes in bf16.
+    _float32_buffers = ("selection_bias",)  # An update of 1e-3 would vanish in bf16.
 
     def __init__(
         self,
@@ -90,13 +89,14 @@ class Router(Float32Buffers):
 
         Given `ids [..., k]`, it keeps that choice and weighs it afresh.
         """
-        check_int("top_k", top_k, 1, self.reach)
-        logits = self.logits(as_rows(x))
+        if type(top_k) is not int or not 1 <= top_k <= self.reach:
+            check_int("top_k", top_k, 1, self.reach)  # Other kinds of integer pass too.
+        logits = self.logits(x if x.ndim == 2 else x.reshape(-1, x.shape[-1]))
         real = None if mask is None else mask.flatten()
         normalize = top_k > 1 if self.normalize is None else self.normalize
         if ids is None and type(self.choice) is TopK and not self.noise and not spelt_out():
-            rule = GateRule(top_k, self.scores == "sigmoid", normalize, self.scale)
-            gates = gate(logits, real, self.selection_bias, rule, self.backend)
+            rule = top_k, self.scores == "sigmoid", normalize, self.scale
+            gates = Gates(*gate(logits, real, self.selection_bias, *rule, self.backend))
             return Routing(gates.ids, gates.weights, gates.probs, logits, None, None, gates)
 
         noisy = with_noise(logits, self.noise if self.training else 0)

@@ -27,10 +27,10 @@ def install(tmp_path, monkeypatch):
 
     monkeypatch.setattr(registry, "_backends", dict(registry._backends))
     registry._load_entry_points.cache_clear()
-    registry._select.cache_clear()
+    registry.cached_select.cache_clear()
     yield install
     sys.modules.pop("my_kernels", None)
-    registry._select.cache_clear()
+    registry.cached_select.cache_clear()
 
 
 def documented():

@@ -15,7 +15,7 @@ from moe_integrations import MoE, add_aux_loss
 
 
 def forget_choices():
-    registry._select.cache_clear()
+    registry.cached_select.cache_clear()
     library.load.cache_clear()
 
 

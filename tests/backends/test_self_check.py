@@ -24,9 +24,9 @@ class Checked(Backend):
 @pytest.fixture(autouse=True)
 def _own_registry(monkeypatch):
     monkeypatch.setattr(registry, "_backends", {"reference": Backend()})
-    registry._select.cache_clear()
+    registry.cached_select.cache_clear()
     yield
-    registry._select.cache_clear()
+    registry.cached_select.cache_clear()
 
 
 def train(backend, dtype=SINGLE, **options):

@@ -46,7 +46,7 @@ def layer(request, monkeypatch):
     with META:
         sizes = QWEN.model_dim, QWEN.hidden_dim, QWEN.experts
         yield MoE(*sizes, top_k=QWEN.k, backend=backend.name).bfloat16()
-    registry._select.cache_clear()
+    registry.cached_select.cache_clear()
 
 
 def tokens(count):

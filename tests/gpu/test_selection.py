@@ -25,7 +25,7 @@ GPU = torch.device("cuda", 0)
 @pytest.fixture(autouse=True)
 def _fresh_choices():
     yield
-    registry._select.cache_clear()
+    registry.cached_select.cache_clear()
 
 
 @pytest.fixture

@@ -225,7 +225,7 @@ def test_a_backend_that_knows_only_the_basic_names(monkeypatch):
             calls.append(activation)
             return super().expert_mlp(x, weights, plan, parameters, activation, save)
 
-    monkeypatch.setattr("moe_integrations.ops.expert_mlp.select", lambda *_: Basic())
+    monkeypatch.setattr("moe_integrations.ops.library.cached_select", lambda *_: Basic())
     assert_as_eager(build("lfm2_moe"), True)
     with pytest.warns(UserWarning, match="'basic' does not fuse 'relu2'") as caught:
         assert_as_eager(build("nemotron_h"), True)

@@ -1,5 +1,5 @@
-// The C ABI, which library.py mirrors. backend.py checks every size and stride before it calls.
-// `moe_sort` and the expert MLP check their own indices, which is quicker; backend.py checks the
+// The C ABI, which library.py mirrors. checks.py has checked every size before a call.
+// `moe_sort` and the expert MLP check their own indices, which is quicker; checks.py checks the
 // others'. Each operator returns a Status.
 
 #include "expert_mlp.h"

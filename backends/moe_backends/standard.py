@@ -1,4 +1,8 @@
-"""The operators in terms that ONNX has, and that `torch.func` can differentiate. They are slow."""
+"""The operators in terms that ONNX has, and that `torch.func` can differentiate. They are slow.
+
+This module stands in for the backend whenever `_torch.spelt_out` says so. It has no fused gate and
+no fused MLP, so their callers ask that too, and take the steps one by one.
+"""
 
 from itertools import pairwise
 
@@ -6,7 +10,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from moe_backends import Plan
+from moe_backends import reference
+from moe_backends.records import Plan, widened
+
+glu = reference.glu
+
+
+def linear(x: Tensor, w: Tensor) -> Tensor:
+    return widened(x) @ widened(w).T
 
 
 def top_k(scores: Tensor, k: int) -> Tensor:
@@ -18,6 +29,10 @@ def sort(ids: Tensor, groups: int, rows: int) -> Plan:
     order = keys.topk(keys.shape[0], largest=False).indices
     offsets = (keys < torch.arange(groups + 1, device=ids.device)[:, None]).sum(1)
     return Plan(order[:rows], offsets, *ids.shape)
+
+
+def seats(ids: Tensor, groups: int) -> Tensor:
+    return reference.seats(ids, sort(ids.T.reshape(-1, 1), groups, ids.numel()))
 
 
 def gather(x: Tensor, plan: Plan) -> Tensor:
@@ -37,3 +52,22 @@ def grouped_mm(a: Tensor, w: Tensor, offsets: Tensor, bias: Tensor | None) -> Te
         product = a[mine] @ w[group].T
         y = y.index_put((mine,), product if bias is None else product + bias[group])
     return y
+
+
+def grouped_mm_fp8(a: Tensor, w: Tensor, offsets: Tensor, bias: Tensor | None) -> Tensor:
+    raise ValueError("fp8 is True, which ONNX export and torch.func lack; set it to False")
+
+
+# These stand in for the operators that check values, since ONNX has no assertions.
+
+
+def checked_ids(ids: Tensor, *_: object) -> Tensor:
+    return ids
+
+
+def checked_order(order: Tensor, *_: object) -> Tensor:
+    return order
+
+
+def offsets_of(counts: Tensor, rows: int) -> Tensor:
+    return F.pad(counts.cumsum(0), (1, 0))
