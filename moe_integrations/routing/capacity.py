@@ -7,7 +7,7 @@ from moe_integrations.ops import tokens as ops
 
 
 def capacity(factor: float, k: int, tokens: Tensor, experts: int) -> Tensor:
-    """⌈|factor| · k · tokens / experts⌉. Nothing is padded, so the factor's sign does not matter."""
+    """⌈|factor| · k · tokens / experts⌉. Nothing is padded, so the sign has no effect."""
     # It counts in millionths, because in floating point 1.1 · 10 is above 11 and would give 12.
     millionths, divisor = max(int(min(abs(factor), experts) * 10**6 + 1e-3), 1), experts * 10**6
     return (tokens * (k * millionths) + (divisor - 1)) // divisor

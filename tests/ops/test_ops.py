@@ -1,5 +1,7 @@
 """The public operators, and the `torch.library` operators under them and the layer."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from torch.autograd import gradcheck
@@ -137,6 +139,13 @@ def test_opcheck(dtype):
                 arguments,
             )
             torch.library.opcheck(getattr(torch.ops.moe_integrations, name).default, fresh)
+
+
+def test_the_schemas_are_those_that_exported_programs_refer_to():
+    stored = Path(__file__).parents[1] / "samples/operators-v1.txt"
+    for schema in stored.read_text("utf-8").splitlines():
+        name = schema.partition("(")[0].removeprefix("moe_integrations::")
+        assert str(getattr(torch.ops.moe_integrations, name).default._schema) == schema
 
 
 def test_fp8_rounds_two_products_and_not_the_weights_gradient():
