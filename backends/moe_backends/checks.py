@@ -38,8 +38,8 @@ def checked(interface: Callable[..., Any], method: Any) -> Callable[..., Any]:
     operator, declared = interface.__name__, inspect.signature(interface)
     _, *names = declared.parameters
     defaults = {n: p.default for n, p in declared.parameters.items() if p.default is not p.empty}
-    check_further, *further = _FURTHER.get(operator, [None])
-    check_values, *values = _VALUES.get(operator, [None])
+    check_further, further = _FURTHER.get(operator, (None, []))
+    check_values, values = _VALUES.get(operator, (None, []))
     by_kernel = hasattr(method, "checks_values_itself")
     descriptor = method if hasattr(type(method), "__get__") else staticmethod(method)
 
@@ -187,24 +187,24 @@ def _check_quantizable(x: Tensor) -> None:
 
 
 # Each operator's check, and the arguments that it takes.
-_FURTHER: dict[str, tuple[Any, ...]] = {
-    "grouped_mm_fp8": (_check_quantizable, "a"),
-    "glu": (_check_blocks, "pre", "block"),
-    "glu_backward": (_check_blocks, "pre", "block"),
-    "compress_signs": (_check_written_in_place, "error"),
-    "feed_back": (_check_written_in_place, "error"),
-    "expand_signs": (_check_enough_bits, "bits", "out"),
-    "quantize_rows": (_check_quantizable, "x"),
+_FURTHER: dict[str, tuple[Callable[..., None], list[str]]] = {
+    "grouped_mm_fp8": (_check_quantizable, ["a"]),
+    "glu": (_check_blocks, ["pre", "block"]),
+    "glu_backward": (_check_blocks, ["pre", "block"]),
+    "compress_signs": (_check_written_in_place, ["error"]),
+    "feed_back": (_check_written_in_place, ["error"]),
+    "expand_signs": (_check_enough_bits, ["bits", "out"]),
+    "quantize_rows": (_check_quantizable, ["x"]),
 }
 # The ids of `gate_backward` are not here: a kernel that takes them for addresses must check them.
-_VALUES: dict[str, tuple[Any, ...]] = {
-    "sort": (check_ids, "ids", "groups"),
-    "seats": (check_ids, "ids", "groups"),
-    "gather": (check_plan, "plan"),
-    "combine": (check_plan, "plan"),
-    "grouped_mm": (_check_offsets, "offsets", "a"),
-    "grouped_mm_fp8": (_check_offsets, "offsets", "a"),
-    "grouped_weight_grad": (_check_offsets, "offsets", "a"),
-    "expert_mlp": (check_plan, "plan"),
-    "expert_mlp_backward": (check_plan, "plan"),
+_VALUES: dict[str, tuple[Callable[..., None], list[str]]] = {
+    "sort": (check_ids, ["ids", "groups"]),
+    "seats": (check_ids, ["ids", "groups"]),
+    "gather": (check_plan, ["plan"]),
+    "combine": (check_plan, ["plan"]),
+    "grouped_mm": (_check_offsets, ["offsets", "a"]),
+    "grouped_mm_fp8": (_check_offsets, ["offsets", "a"]),
+    "grouped_weight_grad": (_check_offsets, ["offsets", "a"]),
+    "expert_mlp": (check_plan, ["plan"]),
+    "expert_mlp_backward": (check_plan, ["plan"]),
 }

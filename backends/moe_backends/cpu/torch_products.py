@@ -60,7 +60,7 @@ def expert_mlp(
     hidden = x.new_empty(pre.shape[0], w_out.shape[2])
     setting = torch.get_num_threads(), DTYPES[x.dtype], activation_argument(activation)
     backend.call("moe_activate", *setting, *hidden.shape, pre, hidden)
-    y = backend.combine(grouped_mm(hidden, w_out, plan.offsets, bias_out), plan, weights)
+    y = _combine(backend, grouped_mm(hidden, w_out, plan.offsets, bias_out), plan, weights)
     return y, pre if save else pre.new_empty(0, pre.shape[1])
 
 
@@ -95,8 +95,7 @@ def expert_mlp_backward(
 
     grads: list[Tensor | None] = [None] * 6
     if wanted[0]:
-        drows = grouped_mm(dpre, w_in.mT, offsets)
-        grads[0] = backend.combine(drows, plan._replace(order=live))
+        grads[0] = _combine(backend, grouped_mm(dpre, w_in.mT, offsets), plan, None)
     if wanted[1]:
         if bias_out is not None:
             dweight_of_row += grouped_mm(doutputs, bias_out[:, None], offsets)[:, 0]
@@ -111,6 +110,14 @@ def expert_mlp_backward(
     if wanted[5] and bias_out is not None:
         grads[5] = summed(doutputs, weight_of_row)
     return grads
+
+
+def _combine(backend: "CpuBackend", rows: Tensor, plan: Plan, weights: Tensor | None) -> Tensor:
+    """`backend.combine` would check the plan again."""
+    y = rows.new_empty(plan.tokens, rows.shape[1])
+    arguments = rows, plan.row_of_assignment(), weights, plan.tokens, plan.top_k, y.shape[1], y
+    backend.call("moe_combine", torch.get_num_threads(), DTYPES[rows.dtype], *arguments)
+    return y
 
 
 def _rows_by_group(offsets: Tensor) -> Iterator[tuple[int, slice]]:
