@@ -107,7 +107,7 @@ def run_fairseq(line, data):
     fairseq_commands.run(command, data, flags, ranks=ranks, before=enter)
 
 
-@pytest.mark.slow_except("README.md", "layer.md")
+@pytest.mark.slow_except("README.md")
 @each(page for page in PAGES if blocks(page, "python") or blocks(page, "sh"))
 def test_the_code_and_the_commands_run(page, tmp_path, monkeypatch, request):
     if blocks(page, "python"):

@@ -162,6 +162,7 @@ def damaged(rank, path, damage):
     assert_same(full_state_dict(model), {} if rank else Net().state_dict(), 0)
 
 
+@pytest.mark.slow_except("truncated data", "truncated manifest")
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_bad_checkpoint_raises_on_every_rank_and_names_the_file(damage, tmp_path):
     run_ranks(2, damaged, tmp_path, damage)
@@ -195,6 +196,7 @@ def killed(rank, path, victim, moment):
         save_checkpoint(path, model, extra="new")
 
 
+@pytest.mark.slow_except("0-writing")
 @pytest.mark.parametrize(("victim", "moment"), [(0, "writing"), (1, "writing"), (0, "committing")])
 def test_a_kill_during_a_save_leaves_the_previous_checkpoint(victim, moment, tmp_path):
     assert run_ranks(2, killed, tmp_path, victim, moment, may_die=[victim])[victim] == "exit -9"

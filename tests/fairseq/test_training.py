@@ -149,7 +149,7 @@ def _record_router_inputs(folder):
     torch.nn.modules.module.register_module_forward_pre_hook(record)
 
 
-@pytest.mark.slow_except("2---criterion moe_cross_entropy --ddp-backend legacy_ddp")
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "flags"),
     [

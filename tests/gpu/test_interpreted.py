@@ -117,7 +117,7 @@ def whole_layer():
     torch.testing.assert_close(*outcomes)
 
 
-@pytest.mark.slow_except("plan_padded_with_zeros", "whole_layer")
+@pytest.mark.slow_except("whole_layer")
 @pytest.mark.parametrize(
     "case",
     [

@@ -111,6 +111,7 @@ def test_a_call_that_backward_cannot_reach_warns():
         add_aux_loss(net, torch.zeros(())).backward()
 
 
+@pytest.mark.slow
 def test_a_thousand_unread_calls_hold_no_graph_and_no_memory():
     def live_tensors():
         gc.collect()

@@ -154,7 +154,7 @@ def test_export(setting, tmp_path):
         assert_same(exported(*inputs(count)), layer(*inputs(count)))
 
 
-@pytest.mark.slow_except("default")
+@pytest.mark.slow
 @pytest.mark.parametrize("setting", [*SETTINGS, "listed"])
 def test_onnx(setting, tmp_path):
     runtime, onnx = pytest.importorskip("onnxruntime"), pytest.importorskip("onnx")

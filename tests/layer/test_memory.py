@@ -45,6 +45,7 @@ def test_ten_times_the_size_takes_at_most_ten_times_the_memory(larger):
     assert small < large <= 10 * small
 
 
+@pytest.mark.slow
 def test_a_thousand_steps_leave_memory_flat():
     step, marks = step_of(64, 8), []
     for steps in (50, 1000):

@@ -61,7 +61,7 @@ def best(rank, folder, strategy):
     assert last < keeper.best_model_score
 
 
-@pytest.mark.slow_except("{}")
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", [{}, {"checkpoint": "sharded"}, {"fsdp": True}], ids=str)
 def test_testing_the_best_checkpoint(strategy, tmp_path):
     run_ranks(2, best, tmp_path, strategy)

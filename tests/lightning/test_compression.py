@@ -96,6 +96,7 @@ def overflowing(rank):
     return optimizer.steps, scaler.get_scale()
 
 
+@pytest.mark.slow
 def test_after_the_freeze_a_dense_overflow_skips_the_step_on_all_ranks():
     assert run_ranks(2, overflowing) == [(STEPS - 1, 8)] * 2
 
@@ -109,6 +110,7 @@ def rounded(rank):
     return [fit(rank, UNEVEN[:2], strategy)[0] for strategy in options]
 
 
+@pytest.mark.slow
 def test_one_argument_turns_on_half_precision_on_the_cpu():
     expected = fit(None, UNEVEN[:2])[0]
     for state in run_ranks(2, rounded)[0]:

@@ -173,6 +173,7 @@ def sampling(rank):
     return module.seen
 
 
+@pytest.mark.slow
 def test_a_callback_samples_on_rank_0_inside_serve_experts():
     on_0, on_1 = run_ranks(2, sampling)
     assert (len(on_0), on_1) == (4, [])

@@ -32,7 +32,7 @@ def through_a_url(rank, folder, form):
     return fit(rank, ROWS, resume="bucket://run/saved.ckpt")[0]
 
 
-@pytest.mark.slow_except("full")
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["full", "sharded"])
 def test_a_checkpoint_with_a_path_hyperparameter_resumes_from_a_url(form, tmp_path):
     assert_same(run_ranks(2, through_a_url, tmp_path, form)[0], fit(None, ROWS)[0])

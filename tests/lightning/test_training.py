@@ -39,11 +39,7 @@ def check(sizes, strategy=None, **options):
     assert_all_equal(results, fit(None, sizes, **options))
 
 
-@pytest.mark.slow_except(
-    "((4, 5, 6, 7, 1), (8, 2), ())-{}-sized",
-    "((), (8, 2), (4, 5, 6, 7, 1))-{}-iterable",
-    "((4, 5, 6, 7, 1), (8, 2), (), (3, 9, 10))-{'expert_parallel': 2, 'fsdp': True}-sized",
-)
+@pytest.mark.slow_except("((4, 5, 6, 7, 1), (8, 2), ())-{}-sized")
 @pytest.mark.parametrize("stream", [False, True], ids=["sized", "iterable"])
 @pytest.mark.parametrize(
     ("sizes", "strategy"),
@@ -63,10 +59,7 @@ def test_uneven_batches_in_each_layout(sizes, strategy, stream):
     check(sizes, strategy, stream=stream)
 
 
-@pytest.mark.slow_except(
-    "{'net': {'reentrant': True}, 'limit_val_batches': 0}",
-    "{'net': {'balance_scope': 'step'}, 'accumulate_grad_batches': 5, 'max_epochs': 1}",
-)
+@pytest.mark.slow_except("{'net': {'reentrant': True}, 'limit_val_batches': 0}")
 @pytest.mark.parametrize(
     "options",
     [
@@ -102,6 +95,7 @@ def test_layers_built_late_or_on_the_meta_device():
     assert_all_equal(results, fit(None, UNEVEN[:3]))
 
 
+@pytest.mark.slow
 def test_a_module_that_adds_the_auxiliary_loss_itself():
     check(UNEVEN[:3], kind=OwnAuxLoss)
 
@@ -125,6 +119,7 @@ class Masked(Module):
         return self(batch)[batch[:, 0] > 0].square().sum() / targets_in(batch).clamp(min=1)
 
 
+@pytest.mark.slow
 def test_a_loss_that_is_a_mean_over_target_tokens():
     check(UNEVEN[:3], {"count": targets_in}, kind=Masked)
 
@@ -138,6 +133,7 @@ class Biased(Module):
         assert self.net.router.selection_bias.any() == (self.trainer.world_size > 1)
 
 
+@pytest.mark.slow
 def test_the_selection_bias_moves_alike_in_any_layout():
     first, second = (
         run_ranks(3, fit, UNEVEN[:3], layout, Biased) for layout in ({}, {"expert_parallel": 1})
@@ -290,6 +286,7 @@ def impolite(rank, folder, stream):
     assert Module().state_dict().keys() - saved.keys() == {"net.dense.bias"}
 
 
+@pytest.mark.slow_except("False")
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_module_may_change_its_batch_and_its_checkpoint(stream, tmp_path):
     run_ranks(2, impolite, tmp_path, stream)
@@ -306,6 +303,7 @@ class TwoLosses(Manual):
         self.optimizers().zero_grad()
 
 
+@pytest.mark.slow
 def test_the_auxiliary_loss_waits_for_the_backward_pass_that_reaches_it():
     options = {"accumulate_grad_batches": 1, "gradient_clip_val": None, "max_steps": 2}
     check(UNEVEN[:2], {"find_unused_parameters": True}, kind=TwoLosses, **options)
@@ -318,6 +316,7 @@ class Rounding(Module):
         self.net.dense.weight.register_hook(lambda grad: grad * (1 + 1e-15 * self.global_rank))
 
 
+@pytest.mark.slow
 def test_tensor_parallel_ranks_keep_equal_weights_when_their_gradients_round_differently():
     results = run_ranks(2, fit, UNEVEN[1:2], {"tensor_parallel": 2}, Rounding)
     assert_same(results[0][0], fit(None, UNEVEN[1:2])[0])

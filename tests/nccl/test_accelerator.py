@@ -25,6 +25,7 @@ def saved_after_fit(rank, path):
     return full_state_dict(module)
 
 
+@pytest.mark.slow
 def test_fsdp_saves_after_lightning_has_moved_it_to_the_cpu(tmp_path):
     state = run_ranks(2, saved_after_fit, tmp_path / "last.ckpt")[0]
     assert_same(Module.load_from_checkpoint(tmp_path / "last.ckpt").state_dict(), state, 0)

@@ -44,6 +44,7 @@ def test_a_pipeline():
     layouts.check_pipeline(2, {})
 
 
+@pytest.mark.slow
 def test_an_exception_while_serving():
     run_ranks(2, faults.failing_while_serving)
 
@@ -92,5 +93,6 @@ def test_a_1_bit_optimizer():
     assert "worker_error@1/2" in run_ranks(2, in_one_bit)[0]["state"][0]
 
 
+@pytest.mark.slow
 def test_state_that_is_spread_over_the_ranks(tmp_path):
     run_ranks(2, spread.resumed, 2, "built-in", {"expert_parallel": 1}, tmp_path)

@@ -72,6 +72,7 @@ def own_replicas(rank):
         assert (lone < 2).all() if rank == 2 else (lone == rank).all()
 
 
+@pytest.mark.slow
 def test_experts_mix_only_with_their_own_replicas():
     run_ranks(4, own_replicas)
 
@@ -114,6 +115,7 @@ def counted(rank):
     assert step(torch.optim.SGD(ddp.parameters())).bytes == full  # DDP is back.
 
 
+@pytest.mark.slow
 def test_ddp_stops_and_few_calls_carry_30_times_fewer_bytes():
     run_ranks(2, counted)
 
@@ -168,6 +170,7 @@ def idle(rank):
         assert (table.weight - start)[10:].abs().max() < 0.5
 
 
+@pytest.mark.slow
 def test_idle_experts_and_unused_rows_do_not_run_away():
     run_ranks(2, idle)
 

@@ -12,6 +12,7 @@ from tests.optim.spread import resumed, train
 from tests.ranks import run_ranks
 
 
+@pytest.mark.slow_except("2-built-in-{}")
 @pytest.mark.parametrize(
     ("ranks", "kind", "layout"),
     [(2, "built-in", {}), (4, "listed", {"expert_parallel": 2})],
@@ -30,6 +31,7 @@ class Spread(Module):
         return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 
 
+@pytest.mark.slow
 def test_under_lightning():
     sizes = (4, 5), (8,)
     state = run_ranks(2, fit, sizes, {"expert_parallel": 1}, Spread)[0][0]

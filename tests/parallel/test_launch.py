@@ -164,6 +164,7 @@ def reads(rank, options):
     return counts["forward"], len(scalars)
 
 
+@pytest.mark.slow_except("{}")
 @pytest.mark.parametrize(
     "options",
     [

@@ -92,6 +92,7 @@ def on_backend(rank, backend, autocast):
     assert_near(layer.experts.w_in.grad, exact.experts.w_in.grad.chunk(2)[rank], tolerance)
 
 
+@pytest.mark.slow_except("reference-False")
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("backend", ["reference", "auto"])
 def test_router_and_input_gradients_on_each_backend(backend, autocast):
@@ -136,9 +137,7 @@ def trained(rank, kind, options):
     assert_same(full_state_dict(ddp), {} if rank else whole.state_dict())
 
 
-@pytest.mark.slow_except(
-    "stacked-{'expert_parallel': 2}", "listed-{'expert_parallel': 2, 'fsdp': True}"
-)
+@pytest.mark.slow_except("stacked-{'expert_parallel': 2}")
 @pytest.mark.parametrize(
     "options", [{}, {"expert_parallel": 2}, {"expert_parallel": 2, "fsdp": True}], ids=str
 )
@@ -154,6 +153,7 @@ def started(rank):
     return net[0][0][0].experts.w_in.detach(), net[0][0][0].router.weight.detach()
 
 
+@pytest.mark.slow_except("1")
 @pytest.mark.parametrize("ranks", [1, 2, 4])
 def test_experts_start_distinct_and_as_in_one_process(ranks):
     layer, results = MoE(DIM, 5, 4), run_ranks(ranks, started)

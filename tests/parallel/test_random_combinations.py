@@ -195,7 +195,7 @@ def in_one_process(case, ranks):
     return seen, model.state_dict()
 
 
-@pytest.mark.slow_except("3-2")
+@pytest.mark.slow
 @pytest.mark.parametrize(("ranks", "count"), [(2, 8), (3, 2), (4, 6)])
 def test_equals_one_process(ranks, count, tmp_path):
     found = run_ranks(ranks, on_ranks, ranks, range(count), tmp_path / "checkpoint", seconds=240)

@@ -42,9 +42,7 @@ def train(rank, sizes, options):
 
 
 @pytest.mark.slow_except(
-    "sizes0-{}",
-    "sizes1-{'expert_parallel': 1, 'expert_slices': 3, 'chunks': 2}",
-    "sizes0-{'fsdp': True}",
+    "sizes0-{}", "sizes1-{'expert_parallel': 1, 'expert_slices': 3, 'chunks': 2}"
 )
 @pytest.mark.parametrize("options", LAYOUTS, ids=str)
 @pytest.mark.parametrize("sizes", [[[4, 5, 6, 7, 1], [8, 2], []], [[], [8, 2], [4, 5, 6, 7, 1]]])
@@ -92,7 +90,7 @@ def generate(rank, options):
     return x
 
 
-@pytest.mark.slow_except("{}", "{'fsdp': True}")
+@pytest.mark.slow_except("{}")
 @pytest.mark.parametrize("options", LAYOUTS, ids=str)
 def test_ranks_generate_3_20_and_0_tokens(options):
     state = Net().state_dict()

@@ -29,9 +29,7 @@ def experts_only(rank, kind, options):
     assert_same(full_state_dict(layer), {} if rank else whole.state_dict())
 
 
-@pytest.mark.slow_except(
-    "built-in-{'expert_parallel': 2}", "stacked-{'expert_parallel': 2, 'fsdp': True}", "listed-{}"
-)
+@pytest.mark.slow_except("built-in-{'expert_parallel': 2}")
 @pytest.mark.parametrize(
     "options", [{}, {"expert_parallel": 2}, {"expert_parallel": 2, "fsdp": True}], ids=str
 )
@@ -103,6 +101,7 @@ def fsdp_gradients(rank, by_hand, dtype):
     return {name: p.grad.full_tensor() for name, p in net.named_parameters()}
 
 
+@pytest.mark.slow_except("dtype0-1e-05-False")
 @pytest.mark.parametrize("by_hand", [False, True])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)])
 def test_fsdp_averages_in_the_dtypes_that_it_leaves_to_the_collective(by_hand, dtype, tolerance):

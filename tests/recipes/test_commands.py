@@ -96,6 +96,7 @@ def test_multirun_with_a_users_own_config_folder(tmp_path):
     assert one["val_loss"] == pytest.approx(two["val_loss"], abs=1e-5)
 
 
+@pytest.mark.slow
 def test_help_lists_the_groups_and_the_recipes_keys():
     code, output, _ = command("recipe=finetune", "--help")
     assert code == 0
@@ -104,6 +105,7 @@ def test_help_lists_the_groups_and_the_recipes_keys():
     assert "  name: ???" in output
 
 
+@pytest.mark.slow_except("B\\xfccher (1).txt")
 @pytest.mark.parametrize("name", ["Bücher (1).txt", "a[1], b.txt", "a,b.txt", "Tom's $5 (x).txt"])
 def test_the_message_shows_how_to_quote_a_path(name, tmp_path):
     advice = refusal(f"data.path={name}", cwd=tmp_path).partition("twice: ")[2]
@@ -117,6 +119,12 @@ def test_a_path_with_brackets_and_umlauts_trains(tmp_path):
     assert moe_train(tmp_path / "Läufe [1]", *SHORT, f"data.path='{text.parent}'")["steps"] == 2
 
 
+@pytest.mark.slow_except(
+    "data.path=empty.txt-'empty.txt' is empty",
+    "data.paht=x-data.paht",
+    "model.top_k=9-top_k is 9",
+    "resume=short.txt-not a checkpoint",
+)
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
@@ -160,6 +168,7 @@ def test_bad_input_gets_one_line(overrides, message, tmp_path):
     assert not (tmp_path / "runs").exists()
 
 
+@pytest.mark.slow_except("layout")
 @pytest.mark.parametrize("group", ["accelerator", "compression", "data", "layout", "logger"])
 def test_each_choice_of_a_group_fits_its_schema_and_differs(group):
     choices = [

@@ -10,6 +10,7 @@ from moe_recipes.training.optimizer import build_optimizer
 from tests.recipes.runs import TINY, moe_train
 
 
+@pytest.mark.slow
 def test_a_run_with_every_kind_of_compression(text, tmp_path):
     options = ["optimizer=onebit_adam", "compression=fp8", "trainer.max_steps=10"]
     moe_train(tmp_path, f"data.path={text}", *TINY, *options)

@@ -26,7 +26,7 @@ def losses(ranks, name, folder):
     return run_ranks(ranks, run_script, name, folder)[0]
 
 
-@pytest.mark.slow_except("ddp.py")
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ddp.py", "fsdp.py"])
 def test_two_ranks_learn_as_one_process_does(name, tmp_path):
     two = losses(2, name, tmp_path / "two")

@@ -50,6 +50,7 @@ def last_line(outcome):
     return outcome.errors.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_a_run_that_diverges_stops_and_keeps_its_last_good_checkpoint(tmp_path):
     steep = ["optimizer.lr=1e5", "optimizer.warmup_steps=100000", "trainer.checkpoint_every=10"]
     outcome = command(*SMALL, *steep, "logger=csv", f"output_dir={tmp_path}", at_exit(tmp_path))
@@ -232,6 +233,7 @@ def flipped(data):
     return data.replace(weight, bytes([weight[0] ^ 1]) + weight[1:])
 
 
+@pytest.mark.slow_except("flipped-is damaged: Bad CRC-32")
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [

@@ -49,6 +49,7 @@ def precisions(rank, folder):
     return [precision_on(device, rank < able, common + more) for device, able, more, _ in CASES]
 
 
+@pytest.mark.slow
 def test_a_gpu_trains_in_bf16_unless_it_cannot_or_the_run_has_a_precision(tmp_path):
     assert run_ranks(2, precisions, tmp_path) == [[case[-1] for case in CASES]] * 2
 

@@ -47,6 +47,7 @@ def test_it_holds_the_logged_losses_and_every_assignment(whole):
     assert set() < preferred <= labels
 
 
+@pytest.mark.slow
 def test_two_ranks_record_what_one_process_does(whole, text, tmp_path):
     alone = record_of(tmp_path, text, "trainer.devices=1", "trainer.accumulate_grad_batches=2")
     assert column(alone, "batches") == [2] * STEPS

@@ -36,7 +36,7 @@ def assert_ends_alike(folder, unbroken):
     torch.testing.assert_close(weights(folder), unbroken[1], rtol=0, atol=0)
 
 
-@pytest.mark.slow_except("SIGTERM-command-more0")
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "to", "more"),
     [

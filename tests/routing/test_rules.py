@@ -307,7 +307,7 @@ def on_two_ranks(rank, rule, reentrant=None):
     return trained(rank, rule, (slice(2), slice(2, 3))[rank], 2, reentrant, sharded=True)
 
 
-@pytest.mark.slow_except("deepseek", "step", "gshard")
+@pytest.mark.slow_except("deepseek", "step")
 @pytest.mark.parametrize("rule", RULES)
 def test_two_ranks_equal_one_process(rule):
     assert_same(run_ranks(2, on_two_ranks, rule)[0], trained(0, rule))

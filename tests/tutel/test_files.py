@@ -50,9 +50,7 @@ def loaded_elsewhere(rank, name, ranks, outputs):
     assert_near(layer(given["input"]), given["output"], 1e-5)
 
 
-@pytest.mark.slow_except(
-    "ep2_2experts-1", "ep2_llama-1", "ep4_sharded_top2-1", "ep2_sharded_model-3"
-)
+@pytest.mark.slow_except("ep2_2experts-1", "ep2_llama-1", "ep2_sharded_model-3")
 @pytest.mark.parametrize(
     ("name", "ranks"),
     [
