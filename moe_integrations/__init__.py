@@ -1,13 +1,13 @@
 """A Mixture-of-Experts layer that gives the answer of one process on any number of ranks."""
 
-from moe_integrations.layer.aux_loss import (
-    add_aux_loss,
-    aux_loss_in_backward,
+from moe_integrations.layer.aux_loss import add_aux_loss, aux_loss_in_backward
+from moe_integrations.layer.moe import MoE
+from moe_integrations.layer.observe import (
     balance_on_step,
     end_balance_step,
+    record_routing,
+    routing_stats,
 )
-from moe_integrations.layer.moe import MoE
-from moe_integrations.layer.observe import record_routing, routing_stats
 from moe_integrations.parallel.gradients import clip_grad_norm_
 from moe_integrations.parallel.launch import init_distributed
 from moe_integrations.parallel.layout import Layout

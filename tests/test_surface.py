@@ -1,6 +1,7 @@
-"""The public surface is frozen in `surface.txt`. `python -m tests.test_surface` rewrites that."""
+"""The public surface is frozen in `surface.txt`. `python -m tests.test_surface` adds to that."""
 
 import argparse
+import dataclasses
 import importlib
 import inspect
 import re
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 from omegaconf import OmegaConf
 
+from moe_integrations.exchange.options import LayoutOptions
 from moe_recipes import cli, train
 
 ROOT = Path(__file__).parents[1]
@@ -72,6 +74,9 @@ def fairseq_flags():
             re.findall(r"^    ([a-z]\w+): .+ = (?:option|_choice)\(", source, re.M)
         ):
             yield f"fairseq-train --{name.replace('_', '-')}"
+    for option in dataclasses.fields(LayoutOptions):
+        if "help" in option.metadata:
+            yield f"fairseq-train --moe-{option.name.replace('_', '-')}"
 
 
 def surface():
@@ -79,10 +84,38 @@ def surface():
     return [*python_names(), *tutel_names(), *commands, *recipe_options(), *fairseq_flags()]
 
 
-def test_the_public_surface_is_the_listed_one():
+def extends(line, listed):
+    """Whether `line` is the `listed` one, perhaps with more options or keyword arguments."""
+    words, listed_words = (iter(re.split(r"[ (),]+", text)) for text in (line, listed))
+    start = re.match(r"[^*:]*?(?=[*:]|\)?$)", listed)[0]
+    return line == listed or (
+        re.search(r"[(:]", listed)
+        and line.startswith(start)
+        and all(w in words for w in listed_words)
+    )
+
+
+def test_the_public_surface_is_listed_and_all_that_was_ever_listed_holds():
     pytest.importorskip("transformers")
-    assert surface() == SURFACE.read_text("utf-8").splitlines()
+    now, listed = surface(), SURFACE.read_text("utf-8").splitlines()
+    assert [line for line in now if line not in listed] == []
+    assert [old for old in listed if not any(extends(line, old) for line in now)] == []
+
+
+@pytest.mark.parametrize(
+    ("line", "holds"),
+    [
+        ("f(a, b=1, *, c=2, e=0, d=3)", True),
+        ("f(a, e=0, b=1, *, c=2, d=3)", False),
+        ("f(a, b=1, *, c=5, d=3)", False),
+        ("f(a, b=1, *, d=3)", False),
+        ("g(a, b=1, *, c=2, d=3)", False),
+    ],
+)
+def test_a_signature_may_only_gain_keywords(line, holds):
+    assert bool(extends(line, "f(a, b=1, *, c=2, d=3)")) == holds
 
 
 if __name__ == "__main__":
-    SURFACE.write_text("\n".join(surface()) + "\n", "utf-8")
+    listed = SURFACE.read_text("utf-8").splitlines()
+    SURFACE.write_text("\n".join(dict.fromkeys([*listed, *surface()])) + "\n", "utf-8")

@@ -20,8 +20,8 @@ from torch.distributed.checkpoint.planner import (
 
 from moe_integrations.checkpoint.archives import checksum
 from moe_integrations.collectives.dtensors import is_dtensor, local
-from moe_integrations.experts.cuts import Cut, Part
-from moe_integrations.parallel.tensors import Held
+from moe_integrations.experts.expert_map import Shard, ShardSpec
+from moe_integrations.parallel.tensors import TensorShard
 
 Checksums = dict[tuple[str, tuple[int, ...]], int]  # By a block's tensor and start.
 
@@ -41,21 +41,21 @@ class Blocks(NamedTuple):
         )
 
 
-def blocks_of(name: str, tensor: Any, how: Held | None) -> Blocks:
+def blocks_of(name: str, tensor: Any, how: TensorShard | None) -> Blocks:
     """Two cuts may lie on top of each other: the experts' own, then a DTensor's."""
-    cut = Cut(tuple(tensor.shape), expert=(0, 1)) if how is None else how.known_cut(name)
+    spec = ShardSpec(tuple(tensor.shape), expert=(0, 1)) if how is None else how.known_spec(name)
     data, views = local(tensor), {}
     origin = tensor.__create_chunk_list__()[0].offsets if is_dtensor(tensor) else [0] * data.ndim
-    for in_full, in_own in cut.boxes(Part() if how is None else how.part):
+    for in_full, in_own in spec.boxes(Shard(range(1)) if how is None else how.shard):
         start, index = [], []
         for full, own, offset, size in zip(in_full, in_own, origin, data.shape, strict=True):
             low = max(own.start, offset)
             high = max(low, min(own.stop, offset + size))
             start.append(full.start + low - own.start)
             index.append(slice(low - offset, high - offset))
-        if (view := data[tuple(index)]).numel() or not math.prod(cut.shape):
+        if (view := data[tuple(index)]).numel() or not math.prod(spec.shape):
             views[torch.Size(start)] = view
-    return Blocks(torch.Size(cut.shape), views)
+    return Blocks(torch.Size(spec.shape), views)
 
 
 class BlockSavePlanner(DefaultSavePlanner):

@@ -1,6 +1,9 @@
 """An all-to-all of rows that runs in the background, in forward and in backward."""
 
+import functools
+import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -8,9 +11,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from moe_integrations.collectives.wire import PLAIN, Wire
+from moe_integrations.collectives.compression import Compression
 
 _TAG = 0x4D6F45  # Keeps our messages apart from a user's on the same group.
+_ALIGNMENT = 8  # Bytes. Each tensor's part of a packed row can then be viewed in its own dtype.
 
 
 def start_all_to_all(
@@ -32,56 +36,17 @@ def all_to_all(
     return received
 
 
-def in_graph(tensor: Tensor, wanted: bool) -> Tensor:
-    """`tensor`, made to need a gradient if `wanted`, so that this rank joins in backward too."""
-    return tensor.detach().requires_grad_() if wanted and not tensor.requires_grad else tensor
-
-
-class Transfer:
-    """Collective. A differentiable all-to-all, which starts when it is made.
-
-    Starting and waiting are two nodes of the graph. Backward meets them in the opposite order, so
-    whatever overlaps the transfer in forward overlaps its gradient too. `rows` must need a
-    gradient on all ranks or on none. The gradient that comes back is multiplied by `grad_scale`.
-    Rows and gradients both travel in the form that `wire` gives them. `before_backward` is called
-    before a gradient sets out.
-    """
-
-    def __init__(
-        self,
-        rows: Tensor,
-        send: Sequence[int],
-        receive: Sequence[int],
-        group: ProcessGroup | None,
-        grad_scale: float = 1.0,
-        wire: Wire = PLAIN,
-        before_backward: Callable[[], None] | None = None,
-    ) -> None:
-        self._flight, self._before_backward = _Flight(send, receive, group, wire), before_backward
-        self._ticket = _Start.apply(rows, self._flight, grad_scale)
-
-    def wait(self) -> Tensor:
-        return _Wait.apply(self._ticket, self._flight, self._before_backward)
-
-
 def start_duplex(
     rows: Tensor, send: Sequence[int], receive: Sequence[int], group: ProcessGroup | None
 ) -> tuple[Tensor, list[Any]]:
-    """Collective. `start_all_to_all` for large messages: the buffer, and the works to wait for."""
-    if rows.is_cpu and "cpu:gloo" in dist.get_backend_config(group):
-        return _start_pairwise(rows, send, receive, group)
-    received, work = start_all_to_all(rows, send, receive, group)
-    return received, [work]
-
-
-def _start_pairwise(
-    rows: Tensor, send: Sequence[int], receive: Sequence[int], group: ProcessGroup | None
-) -> tuple[Tensor, list[Any]]:
-    """An all-to-all on gloo that uses both directions of a link at once.
+    """Collective. `start_all_to_all` for large messages: the buffer, and the works to wait for.
 
     gloo sends only after the receiver's go-ahead. Its own all-to-all posts the send first, so the
     go-ahead for the other direction waits behind that data. Here all receives are posted first.
     """
+    if not (rows.is_cpu and "cpu:gloo" in dist.get_backend_config(group)):
+        received, work = start_all_to_all(rows, send, receive, group)
+        return received, [work]
     me, rows = dist.get_rank(group), rows.detach()
     received = rows.new_empty(sum(receive), *rows.shape[1:])
     inbox = received.split(list(receive))
@@ -93,68 +58,119 @@ def _start_pairwise(
     return received, works
 
 
-class _Flight:
-    """What the two nodes share. It holds a buffer only while that is in the air."""
+def in_graph(tensor: Tensor, wanted: bool) -> Tensor:
+    """`tensor`, made to need a gradient if `wanted`, so that this rank joins in backward too."""
+    return tensor.detach().requires_grad_() if wanted and not tensor.requires_grad else tensor
 
-    def __init__(
-        self, send: Sequence[int], receive: Sequence[int], group: ProcessGroup | None, wire: Wire
-    ) -> None:
-        self._counts, self._group, self._wire = (send, receive), group, wire
-        self._in_air: list[tuple[Tensor, list[Any], torch.dtype]] = []
 
-    def take_off(self, rows: Tensor, homeward: bool) -> None:
-        send, receive = self._counts[::-1] if homeward else self._counts
-        received, works = start_duplex(self._wire.encode(rows), send, receive, self._group)
-        self._in_air.append((received, works, rows.dtype))
+def send_rows(
+    tensors: Sequence[Tensor],
+    send: Sequence[int],
+    receive: Sequence[int],
+    group: ProcessGroup | None,
+    compression: Compression | None = None,
+) -> Callable[[], tuple[Tensor, ...]]:
+    """Collective. Starts a differentiable all-to-all. Call the result to wait for the rows.
 
-    def land(self) -> Tensor:
-        received, works, dtype = self._in_air.pop()
+    Several tensors [N, width] travel as one message. Each must need a gradient on all ranks or on
+    none. The first, and its gradient, travel under `compression`.
+
+    Starting and waiting are two nodes of the graph. Backward meets them in the opposite order, so
+    whatever overlaps the rows in forward overlaps their gradients too.
+    """
+    channel = _Channel(send, receive, group, compression, [t.requires_grad for t in tensors])
+    return functools.partial(_Wait.apply, channel, _Start.apply(channel, *tensors))
+
+
+@dataclass
+class _Channel:
+    """What the two nodes share. It holds a buffer only while that is on its way."""
+
+    send: Sequence[int]
+    receive: Sequence[int]
+    group: ProcessGroup | None
+    compression: Compression | None
+    need_grad: list[bool]
+    pending: Any = None
+
+    def post(self, tensors: Sequence[Tensor | None], backward: bool) -> None:
+        parts = {index: tensor for index, tensor in enumerate(tensors) if tensor is not None}
+        dtypes = [None if tensor is None else tensor.dtype for tensor in tensors]
+        if self.compression is not None and 0 in parts:
+            parts[0] = self.compression.encode(parts[0])
+        rows, columns = (*parts.values(), None) if len(parts) == 1 else _packed(parts)
+        counts = (self.receive, self.send) if backward else (self.send, self.receive)
+        self.pending = *start_duplex(rows, *counts, self.group), columns, dtypes  # type: ignore[arg-type]
+
+    def collect(self) -> tuple[Any, ...]:
+        (rows, works, columns, dtypes), self.pending = self.pending, None
         for work in works:
             work.wait()
-        return self._wire.decode(received, dtype)
+        if columns is None:  # The work may still hold the buffer itself.
+            parts = [None if dtype is None else rows.detach() for dtype in dtypes]
+        else:
+            parts = [None] * len(dtypes)
+            for index, (own, dtype) in columns.items():
+                parts[index] = rows[:, own].view(dtype).clone(memory_format=torch.contiguous_format)
+        if self.compression is not None and parts[0] is not None:
+            parts[0] = self.compression.decode(parts[0], dtypes[0])
+        return tuple(parts)
+
+
+def _packed(parts: dict[int, Tensor]) -> tuple[Tensor, dict[int, tuple[slice, torch.dtype]]]:
+    """The rows of all parts side by side, as bytes, and each part's columns and dtype."""
+    widths = [part.shape[1] * part.element_size() for part in parts.values()]
+    *starts, end = itertools.accumulate((w + -w % _ALIGNMENT for w in widths), initial=0)
+    first, columns = next(iter(parts.values())), {}
+    rows = first.new_empty(len(first), end, dtype=torch.uint8)
+    for (index, part), start, width in zip(parts.items(), starts, widths, strict=True):
+        columns[index] = slice(start, start + width), part.dtype
+        rows[:, start : start + width].view(part.dtype).copy_(part.detach())
+    return rows, columns
 
 
 class _Start(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, flight: _Flight, grad_scale: float) -> Tensor:
-        ctx.flight, ctx.grad_scale = flight, grad_scale
-        flight.take_off(rows, homeward=False)
-        return rows.new_empty(0)
+    def forward(ctx: Any, channel: _Channel, *tensors: Tensor) -> Tensor:
+        ctx.channel = channel
+        channel.post(tensors, backward=False)
+        return tensors[0].new_empty(0)
 
     @staticmethod
-    def backward(ctx: Any, ticket_grad: Tensor) -> tuple[Tensor, None, None]:
-        grad = ctx.flight.land()
-        grad = grad if ctx.grad_scale == 1 else grad.mul_(ctx.grad_scale)
-        return _first_order(grad, ticket_grad), None, None
+    def backward(ctx: Any, ticket_grad: Tensor) -> tuple[Tensor | None, ...]:
+        grads = ctx.channel.collect()
+        if torch.is_grad_enabled():
+            grads = [g if g is None else _FirstOrder.apply(g, ticket_grad) for g in grads]
+        return None, *grads
 
 
 class _Wait(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, ticket: Tensor, flight: _Flight, before_backward: Any) -> Tensor:
-        ctx.flight, ctx.before_backward = flight, before_backward
+    def forward(ctx: Any, channel: _Channel, ticket: Tensor) -> tuple[Tensor, ...]:
+        ctx.channel, tensors = channel, channel.collect()
         # Activation checkpointing recomputes from the first use of a saved tensor up to the last
-        # one saved. Saving one here makes every rank repeat the whole transfer, at the same time.
+        # one saved. Saving one here makes every rank repeat the whole all-to-all, at the same time.
         ctx.save_for_backward(ticket)
-        return flight.land().detach()  # The work may still hold the buffer itself.
+        ctx.mark_non_differentiable(
+            *itertools.compress(tensors, (not n for n in channel.need_grad))
+        )
+        return tensors
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        (ticket,), flight = ctx.saved_tensors, ctx.flight
-        if ctx.before_backward is not None:
-            ctx.before_backward()
-        flight.take_off(grad.detach(), homeward=True)
-        return _first_order(torch.zeros_like(ticket), grad, ticket), None, None
-
-
-def _first_order(grad: Tensor, *sources: Tensor) -> Tensor:
-    """`grad`, whose own derivative raises.
-
-    `once_differentiable` is cut off from the sources, so `autograd.grad` would pass it by.
-    """
-    return _FirstOrder.apply(grad, *sources) if torch.is_grad_enabled() else grad
+    def backward(ctx: Any, *grads: Tensor) -> tuple[None, Tensor]:
+        (ticket,), channel = ctx.saved_tensors, ctx.channel
+        needed = zip(grads, channel.need_grad, strict=True)
+        channel.post([grad.detach() if need else None for grad, need in needed], backward=True)
+        zero = torch.zeros_like(ticket)
+        return None, _FirstOrder.apply(zero, ticket, *grads) if torch.is_grad_enabled() else zero
 
 
 class _FirstOrder(torch.autograd.Function):
+    """A gradient whose own derivative raises.
+
+    `once_differentiable` is cut off from the sources, so `autograd.grad` would pass it by.
+    """
+
     @staticmethod
     def forward(ctx: Any, grad: Tensor, *sources: Tensor) -> Tensor:
         return grad.detach()

@@ -1,5 +1,6 @@
-"""Where the experts are, as numbers, and the process groups that follow from them."""
+"""How the ranks are arranged, as numbers, and the process groups that follow from that."""
 
+import functools
 import weakref
 from dataclasses import dataclass
 from datetime import timedelta
@@ -29,16 +30,16 @@ class Placement:
     tensor_parallel: int = 1
     ranks_per_node: int | None = None
 
-    @property
+    @functools.cached_property
     def exchange_size(self) -> int:
         """How many ranks hold one copy of the experts between them."""
         return self.expert_parallel * self.expert_slices
 
-    @property
+    @functools.cached_property
     def replicas(self) -> int:
         return len(self.ranks) // self.exchange_size
 
-    @property
+    @functools.cached_property
     def position(self) -> int:
         return self.ranks.index(self.rank)
 
@@ -54,14 +55,18 @@ class Placement:
         if not dist.is_initialized() or dist.get_rank() != self.rank:
             here = f"rank {dist.get_rank()}" if dist.is_initialized() else "a lone process"
             raise ValueError(f"This shard of the experts is rank {self.rank}'s, not that of {here}")
-        known, key = _groups.setdefault(dist.group.WORLD, {}), self._key(kind)
+        known, key = (
+            _groups.setdefault(dist.group.WORLD, {}),
+            (kind, self.ranks, self._shapes[kind]),
+        )
         if key not in known:
             known[key] = self._new_group(kind)
         return known[key]
 
     def adopt(self, kind: str, group: ProcessGroup) -> None:
         """Uses an existing group for one kind."""
-        _groups.setdefault(dist.group.WORLD, {}).setdefault(self._key(kind), group)
+        known = _groups.setdefault(dist.group.WORLD, {})
+        known.setdefault((kind, self.ranks, self._shapes[kind]), group)
 
     def make_groups(self) -> None:
         """Collective. Makes the groups that a call needs, while all ranks are in step."""
@@ -76,10 +81,9 @@ class Placement:
         for kind in filter(needed.get, needed):
             self.group(kind)
 
-    def _key(self, kind: str) -> tuple[Any, ...]:
-        return kind, self.ranks, self._stride_and_size(kind)
-
-    def _stride_and_size(self, kind: str) -> tuple[int, int]:
+    @functools.cached_property
+    def _shapes(self) -> dict[str, tuple[int, int]]:
+        """For each kind of group, the stride between its ranks, and its size."""
         node = self.ranks_per_node or self.exchange_size
         return {
             "all": (1, len(self.ranks)),
@@ -91,10 +95,10 @@ class Placement:
             "data": (self.tensor_parallel, len(self.ranks) // self.tensor_parallel),
             "node": (1, node),
             "rail": (node, self.exchange_size // node),  # The same place in every node.
-        }[kind]
+        }
 
     def _members(self, kind: str, position: int) -> tuple[int, ...]:
-        stride, size = self._stride_and_size(kind)
+        stride, size = self._shapes[kind]
         first = position - position // stride % size * stride
         return self.ranks[first : first + stride * size : stride]
 

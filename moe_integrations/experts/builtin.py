@@ -6,8 +6,8 @@ from torch import Tensor, nn
 from moe_backends import MLPParameters
 from moe_integrations.collectives.dtensors import distributed_like, is_dtensor, local
 from moe_integrations.collectives.slices import Slices
-from moe_integrations.experts.cuts import Cut, Part
-from moe_integrations.experts.mlp import MLP, Activation, for_slices
+from moe_integrations.experts.expert_map import Shard, ShardSpec
+from moe_integrations.experts.mlp import MLP, Activation
 from moe_integrations.ops.gate import precise_linear
 from moe_integrations.ops.library import autocast
 from moe_integrations.ops.tokens import sort
@@ -15,11 +15,6 @@ from moe_integrations.ops.tokens import sort
 
 class _OwnMLP(MLP):
     """Holds `w_in`, `w_out` and perhaps `bias_in` and `bias_out`, after `leading` dimensions."""
-
-    w_in: nn.Parameter
-    w_out: nn.Parameter
-    bias_in: nn.Parameter | None
-    bias_out: nn.Parameter | None
 
     def __init__(
         self,
@@ -72,17 +67,17 @@ def draw_seed() -> int:
 
 
 class RoutedExperts(_OwnMLP):
-    """`num_experts` MLPs, or the `part` of them that this rank holds."""
+    """`num_experts` MLPs, or the `shard` of them that this rank holds."""
 
     def __init__(self, num_experts: int, dims: tuple[int, int, int], **options: object) -> None:
         super().__init__((num_experts,), dims, **options)  # type: ignore[arg-type]
-        self.num_experts, self.part = num_experts, Part()
+        self.num_experts, self.shard = num_experts, Shard(range(num_experts))
         self.reset_parameters()
 
-    def cuts(self, experts: int) -> dict[str, Cut]:
+    def specs(self, experts: int) -> dict[str, ShardSpec]:
         sliced = {"w_in": (1, self.halves), "w_out": (2, 1), "bias_in": (1, self.halves)}
         return {
-            name: Cut((experts, *shape), *sliced.get(name, (1, 1)))
+            name: ShardSpec((experts, *shape), *sliced.get(name, (1, 1)))
             for name, (shape, _) in self._shapes_and_fan_in().items()
             if getattr(self, name) is not None
         }
@@ -93,19 +88,15 @@ class RoutedExperts(_OwnMLP):
         if not has_values(self.w_in):
             return
         seed = draw_seed() if seed is None else seed
-        cuts, own_slice = self.cuts(1), self.part._replace(owner=0, owners=1)
-        own = {name: getattr(self, name) for name in cuts}
+        specs, own_slice = self.specs(1), self.shard._replace(experts=range(1))
+        own = {name: getattr(self, name) for name in specs}
         own = {name: local(p).new_empty(p.shape) if is_dtensor(p) else p for name, p in own.items()}
-        for slot, expert in enumerate(self.part.experts(self.num_experts)):
+        for slot, expert in enumerate(self.shard.experts):
             for name, whole in self._drawn(seed + expert).items():
-                own[name][slot] = cuts[name].take(whole[None], own_slice)[0]
+                own[name][slot] = specs[name].take(whole[None], own_slice)[0]
         for name, tensor in own.items():
             if is_dtensor(parameter := getattr(self, name)):
                 parameter.copy_(distributed_like(parameter, tensor))
-
-    def tensors(self, slices: Slices | None) -> MLPParameters:
-        own = MLPParameters(self.w_in, self.w_out, self.bias_in, self.bias_out)
-        return for_slices(own, self.halves, slices)
 
 
 class SharedExpert(_OwnMLP):

@@ -19,7 +19,15 @@ Activation = str | Callable[[Tensor], Tensor]
 
 
 class MLP(nn.Module):
-    """w_out · dropout(activation(w_in · x + bias_in)) + bias_out, for each expert."""
+    """w_out · dropout(activation(w_in · x + bias_in)) + bias_out, for each expert.
+
+    A subclass has these parameters, or overrides `tensors`.
+    """
+
+    w_in: nn.Parameter
+    w_out: nn.Parameter
+    bias_in: nn.Parameter | None
+    bias_out: nn.Parameter | None
 
     def __init__(self, activation: Activation, dropout: float, backend: str) -> None:
         super().__init__()
@@ -35,7 +43,8 @@ class MLP(nn.Module):
 
     def tensors(self, slices: Slices | None) -> MLPParameters:
         """The parameters to compute with. Collective if the experts are sliced."""
-        raise NotImplementedError
+        own = MLPParameters(self.w_in, self.w_out, self.bias_in, self.bias_out)
+        return own if slices is None else for_slices(own, self.halves, slices)
 
     def forward(
         self,

@@ -12,9 +12,9 @@ from moe_integrations._patching import Stock, patch
 from moe_integrations.fairseq.config import Refused
 from moe_integrations.fairseq.layer import moe_layers
 from moe_integrations.fairseq.training import compresses
-from moe_integrations.layer.shard_state import SHARD_KEY
+from moe_integrations.layer.base import SHARD_KEY
 from moe_integrations.parallel import state as whole
-from moe_integrations.parallel.tensors import Held, held_experts
+from moe_integrations.parallel.tensors import TensorShard, held_experts
 
 KEY, VERSION = "moe_integrations", 1  # Our entry in a checkpoint's extra_state.
 _KEY_OF_THE_BRANCH = re.compile(r"\.moe_layer\.(gate\.wg|experts\.0)\.")
@@ -44,7 +44,7 @@ def trained(trainer: Trainer) -> dict[str, Any]:
     return {name: p for name, p in trainer.get_model().named_parameters() if p.requires_grad}
 
 
-def _held_by_optimizer(trainer: Trainer) -> dict[int, Held]:
+def _held_by_optimizer(trainer: Trainer) -> dict[int, TensorShard]:
     """Under --fp16 and --bf16 it has fp32 copies. The criterion's parameters come last."""
     held = held_experts(trainer.get_model())
     pairs = zip(trained(trainer).values(), trainer.optimizer.params, strict=False)

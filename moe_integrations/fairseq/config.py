@@ -1,7 +1,8 @@
 """The flags. Those of fairseq's `moe` and `nllb` branches come first, under the same names."""
 
 import math
-from dataclasses import dataclass, field, fields
+import re
+from dataclasses import dataclass, field, fields, make_dataclass
 from typing import Any, Optional
 
 from fairseq.dataclass import FairseqDataclass
@@ -9,6 +10,7 @@ from fairseq.utils import safe_getattr
 from omegaconf import DictConfig
 
 from moe_backends import ACTIVATIONS
+from moe_integrations.exchange.options import LayoutOptions
 
 
 class Refused(ValueError):
@@ -30,8 +32,18 @@ def _choice(help: str, default: str, *others: str) -> Any:
     )
 
 
+# A flag has one type, so these values stand for "auto" and None.
+_UNSET = {"expert_parallel": 0, "ranks_per_node": 0, "exchange_dtype": ""}
+_LAYOUT = {o: _UNSET.get(o.name, o.default) for o in fields(LayoutOptions) if "help" in o.metadata}
+_LayoutFlags: Any = make_dataclass(
+    "_LayoutFlags",
+    [(f"moe_{o.name}", type(value), option(value, **o.metadata)) for o, value in _LAYOUT.items()],
+    bases=(FairseqDataclass,),
+)
+
+
 @dataclass
-class MoEConfig(FairseqDataclass):
+class MoEConfig(_LayoutFlags):
     moe_expert_count: int = option(8, "experts in a layer, on all ranks together")
     # fairseq's parser does not understand `int | None`.
     moe_freq: Optional[int] = option(None, "every n-th layer is an MoE; 2 with no frequency given")  # noqa: UP045
@@ -76,16 +88,17 @@ class MoEConfig(FairseqDataclass):
     moe_z_loss_wt: float = option(0.0, "the router z-loss's weight")
     moe_backend: str = option("auto", "the kernels; `moe doctor` lists them")
 
-    moe_expert_parallel: int = option(0, "ranks that hold different experts; 0 picks the count")
-    moe_expert_slices: int = option(1, "ranks that share each expert")
-    moe_slice_mode: str = _choice("what travels between slices", "auto", "model", "data")
-    moe_chunks: int = option(1, "tokens travel in this many pieces")
-    moe_two_level: bool = option(False, "a token crosses to each node once")
     moe_per_rank_checkpoints: bool = option(False, "each rank saves a file, and nothing is joined")
 
     @property
     def top_k(self) -> int:
         return 1 if self.moe_top1_expert else self.moe_top_k
+
+    @property
+    def layout_options(self) -> dict[str, Any]:
+        """Those that are given, as `shard_experts` takes them."""
+        values = {o: getattr(self, f"moe_{o.name}") for o in _LAYOUT}
+        return {o.name: value for o, value in values.items() if value != _LAYOUT[o]}
 
     def frequency(self, side: str) -> int:
         """For the "encoder" or the "decoder". 0 leaves it dense."""
@@ -106,6 +119,14 @@ def read_config(args: Any) -> MoEConfig:
     config = MoEConfig(**given)
     for entry in fields(MoEConfig):
         _check_value(flag(entry.name), getattr(config, entry.name), entry.metadata)
+    try:
+        LayoutOptions(**config.layout_options)
+    except ValueError as error:
+        names = {o.name for o in _LAYOUT}
+        as_flags = re.sub(
+            r"\w+", lambda m: flag(f"moe_{m[0]}") if m[0] in names else m[0], str(error)
+        )
+        raise Refused(as_flags) from error
     _check_combinations(config)
     return config
 

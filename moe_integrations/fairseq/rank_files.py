@@ -18,14 +18,13 @@ from omegaconf import OmegaConf
 
 from moe_integrations._patching import Stock, patch
 from moe_integrations.collectives.groups import from_every_rank
-from moe_integrations.experts.cuts import Cut, Part
+from moe_integrations.experts.expert_map import Shard, ShardSpec
 from moe_integrations.fairseq.checkpoints import KEY, own_state, read_one_file, trained
 from moe_integrations.fairseq.compat import load_plain_data
 from moe_integrations.fairseq.config import Refused
 from moe_integrations.fairseq.layer import moe_layers
-from moe_integrations.fairseq.training import is_sharded, layout_of
-from moe_integrations.layer.base import parts_of
-from moe_integrations.layer.shard_state import SHARD_KEY
+from moe_integrations.fairseq.training import is_sharded
+from moe_integrations.layer.base import SHARD_KEY
 from moe_integrations.parallel.tensors import held_experts
 
 _RANK = re.compile(r"-rank-\d+(?=\.pt$)")
@@ -52,11 +51,11 @@ def saving_own_file(cfg: Any, trainer: Trainer) -> contextlib.ExitStack:
 
 def _describe_shards(trainer: Trainer) -> dict[str, Any]:
     model: Any = trainer.get_model()
-    held, layout = held_experts(model), layout_of(model)
-    cuts = {n: held[id(p)].known_cut(n) for n, p in model.named_parameters() if id(p) in held}
+    held = held_experts(model)
+    sharded = {name: held[id(p)] for name, p in model.named_parameters() if id(p) in held}
     return {
-        "parts": [tuple(part) for part in parts_of(layout)] if layout else [],
-        "cuts": {name: dataclasses.astuple(cut) for name, cut in cuts.items()},
+        "parts": [shard.marker for shard in moe_layers(model)[0].expert_map.shards],
+        "cuts": {n: dataclasses.astuple(how.known_spec(n)) for n, how in sharded.items()},
         "trained": list(trained(trainer)),
     }
 
@@ -98,12 +97,12 @@ def read_and_join(path: str, *args: Any, **kwargs: Any) -> dict[str, Any]:
     state = read_one_file(path, *args, **kwargs)
     if (shards := state["extra_state"].get(KEY, {}).pop("shards", None)) is None:
         return state
-    parts = [Part(*part) for part in shards["parts"]]
-    states = [_peek(file) for file in _files(path, len(parts))]
+    states = [_peek(file) for file in _files(path, len(shards["parts"]))]
     _require_one_update(path, [_updates(one) for one in (state, *states)])
     pieces = [_expert_tensors(one, shards) for one in states]
-    for (table, key, cut), *theirs in zip(_expert_tensors(state, shards), *pieces, strict=True):
-        table[key] = cut.join(torch.cat([held[key].flatten() for held, *_ in theirs]), parts)
+    for (table, key, spec), *theirs in zip(_expert_tensors(state, shards), *pieces, strict=True):
+        parts = [Shard.from_marker(marker, spec.shape[0]) for marker in shards["parts"]]
+        table[key] = spec.join(torch.cat([held[key].flatten() for held, *_ in theirs]), parts)
     for weights in _weight_tables(state):
         for name in [name for name in weights if name.endswith(SHARD_KEY)]:
             del weights[name]
@@ -115,14 +114,16 @@ def _weight_tables(state: dict[str, Any]) -> list[dict[str, Any]]:
     return [state["model"], *(extra[key] for key in ("ema", "ema_fp32_params") if key in extra)]
 
 
-def _expert_tensors(state: dict[str, Any], shards: dict[str, Any]) -> list[tuple[Any, str, Cut]]:
+def _expert_tensors(
+    state: dict[str, Any], shards: dict[str, Any]
+) -> list[tuple[Any, str, ShardSpec]]:
     """Each as the dict that holds it, its key there, and its cut."""
-    cuts = {name: Cut(*fields) for name, fields in shards["cuts"].items()}
-    found = [(table, name, cut) for table in _weight_tables(state) for name, cut in cuts.items()]
+    specs = {name: ShardSpec(*fields) for name, fields in shards["cuts"].items()}
+    found = [(table, name, spec) for table in _weight_tables(state) for name, spec in specs.items()]
     moments = state.get("last_optimizer_state", {}).get("state", {})
     for index, name in enumerate(shards["trained"]):
-        entries = moments.get(index, {}) if name in cuts else {}
-        found += [(entries, k, cuts[name]) for k, v in entries.items() if getattr(v, "ndim", 0)]
+        entries = moments.get(index, {}) if name in specs else {}
+        found += [(entries, k, specs[name]) for k, v in entries.items() if getattr(v, "ndim", 0)]
     return found
 
 

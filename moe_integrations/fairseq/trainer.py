@@ -20,7 +20,7 @@ from moe_integrations.fairseq import checkpoints, compat, criteria, rank_files, 
 from moe_integrations.fairseq.checkpoints import has_our_state, has_state_on_all_ranks
 from moe_integrations.fairseq.layer import moe_layers
 from moe_integrations.fairseq.training import compresses, is_sharded
-from moe_integrations.layer.aux_loss import end_balance_step
+from moe_integrations.layer.observe import end_balance_step
 
 # Starting the ranks, and setting up
 

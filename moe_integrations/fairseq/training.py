@@ -59,14 +59,7 @@ def shard(model: nn.Module) -> None:
 
 
 def _spread(model: nn.Module, config: MoEConfig) -> None:
-    layout = shard_experts(
-        model,
-        config.moe_expert_parallel or "auto",
-        config.moe_expert_slices,
-        slice_mode=config.moe_slice_mode,
-        chunks=config.moe_chunks,
-        two_level=config.moe_two_level,
-    )
+    layout = shard_experts(model, **config.layout_options)
     materialize(model, torch.device("cpu"), layout.group("all"))
     tag_experts(model)  # Allocating has cleared the tags.
     if config.moe_normalize_expert_grad == "sqrt_world_size":

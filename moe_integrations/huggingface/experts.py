@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from moe_backends import MLPParameters, Plan
 from moe_backends.records import parameters_as
-from moe_integrations.collectives.mirrored import mirrored
 from moe_integrations.collectives.slices import Slices
-from moe_integrations.experts.cuts import Cut
+from moe_integrations.exchange.exchange import scale_gradient
+from moe_integrations.experts.expert_map import ShardSpec
 from moe_integrations.experts.mlp import for_slices, unfused_rows
 from moe_integrations.huggingface.activations import fused_activation, warn_of_slow_path
 from moe_integrations.ops.expert_mlp import expert_mlp
@@ -31,14 +31,14 @@ def parameters_of(experts: Any) -> MLPParameters:
     return MLPParameters(w_in, w_out, *biases)
 
 
-def slicing_of(experts: Any, count: int) -> tuple[int, dict[str, Cut]] | None:
+def slicing_of(experts: Any, count: int) -> tuple[int, dict[str, ShardSpec]] | None:
     """The hidden size and the cuts of `count` experts, unless a norm needs their whole output."""
     if _has_norm(experts):
         return None
     rows, columns = (2, 1) if experts.is_transposed else (1, 2)
     sliced = [(rows, _halves(experts)), (columns, 1), (1, _halves(experts)), (1, 1)]
     return experts.down_proj.shape[columns], {
-        name: Cut((count, *getattr(experts, name).shape[1:]), *how)
+        name: ShardSpec((count, *getattr(experts, name).shape[1:]), *how)
         for name, how in zip(_names(experts), sliced, strict=False)
     }
 
@@ -65,10 +65,6 @@ def compute(
         normed = experts._apply_post_expert_norm(scale_gradient(rows, 1 / common_scale), ids)
         rows = scale_gradient(normed, common_scale).to(x.dtype)
     return combine(rows, plan, weights)
-
-
-def scale_gradient(tensor: Tensor, factor: float) -> Tensor:
-    return tensor if factor == 1 else mirrored(tensor, torch.clone, lambda grad: grad * factor)
 
 
 def _names(experts: Any) -> list[str]:

@@ -11,12 +11,10 @@ from torch.nn.utils import parametrize
 from moe_backends._torch import child, in_reentrant_first_pass
 from moe_backends.records import as_dtype
 from moe_integrations.collectives.slices import Slices
-from moe_integrations.exchange.local import Transport
-from moe_integrations.exchange.sharded import ShardedExchange
-from moe_integrations.experts.cuts import Cut
+from moe_integrations.exchange.exchange import Exchange
+from moe_integrations.experts.expert_map import ShardSpec
 from moe_integrations.huggingface.experts import compute, parameters_of, slicing_of
-from moe_integrations.layer.base import ShardableLayer
-from moe_integrations.layer.shard_state import keep_own_part, mark_shard
+from moe_integrations.layer.base import ShardableLayer, keep_own_shard, mark_shard
 from moe_integrations.ops.library import autocast
 from moe_integrations.ops.tokens import sort
 from moe_integrations.parallel.gradients import GradientSync
@@ -58,7 +56,7 @@ class ExpertsLayer(ShardableLayer):
         self.adapters: list[Any] = []  # PEFT's wrappers round `experts`.
         self._slicing = slicing_of(experts, count)
 
-    def slicing(self) -> tuple[int, dict[str, Cut]] | None:
+    def slicing(self) -> tuple[int, dict[str, ShardSpec]] | None:
         return self._slicing
 
     def named_parameters(
@@ -83,30 +81,30 @@ class ExpertsLayer(ShardableLayer):
     def _common_norm(self) -> list[nn.Parameter]:
         return [parameter for parameter in self.parameters() if parameter.ndim == 1]
 
-    def connect(self, exchange: ShardedExchange, cuts: dict[str, Cut]) -> None:
-        super().connect(exchange, cuts)
+    def connect(self, exchange: Exchange, specs: dict[str, ShardSpec]) -> None:
+        super().connect(exchange, specs)
         self.show_full_shapes()
         self.experts.register_forward_pre_hook(_require_our_implementation)
         self.experts.register_state_dict_post_hook(_mark_shard)
-        self.experts.register_load_state_dict_pre_hook(_keep_own_part)
+        self.experts.register_load_state_dict_pre_hook(_keep_own_shard)
 
     def show_full_shapes(self) -> None:
         """PEFT sizes an adapter by this attribute, which it knows from DeepSpeed's shards."""
-        for name, cut in self.cuts.items():
-            self.experts.get_parameter(name).ds_shape = cut.shape  # type: ignore[attr-defined]
+        for name, spec in self.specs.items():
+            self.experts.get_parameter(name).ds_shape = spec.shape  # type: ignore[attr-defined]
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         ids = ids.new_full(ids.shape, -1) if self.idle else ids
-        return self._outside_graph_if_sharded(self._mix)(x, ids, weights)
+        return self.uncompiled_if_sharded(self._mix)(x, ids, weights)
 
     def _mix(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         self.ran_reentrant = self.placement is not None and in_reentrant_first_pass()
-        return self.exchange.start(x, ids, weights, self, None, Transport())()
+        return self.mix(x, ids, weights)
 
     def run_experts(
         self, x: Tensor, ids: Tensor, weights: Tensor, rows: int | None, slices: Slices | None
     ) -> Tensor:
-        plan = sort(ids, len(self.part.experts(self.num_experts)), rows, self.backend)
+        plan = sort(ids, len(self.shard.experts), rows, self.backend)
         scale = GradientSync.common_scale(self.placement) if self._common_norm() else 1
         with contextlib.ExitStack() as stack:
             # A rank that only serves its experts has not come through PEFT's forward.
@@ -127,5 +125,5 @@ def _mark_shard(experts: Any, *arguments: Any) -> None:
     mark_shard(experts.moe_layer, *arguments)
 
 
-def _keep_own_part(experts: Any, *arguments: Any) -> None:
-    keep_own_part(experts.moe_layer, *arguments, within="")
+def _keep_own_shard(experts: Any, *arguments: Any) -> None:
+    keep_own_shard(experts.moe_layer, *arguments, within="")

@@ -6,6 +6,7 @@ import os
 from collections import defaultdict
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from safetensors import safe_open
 from torch import nn
@@ -14,11 +15,10 @@ from transformers import core_model_loading as loading
 
 from moe_integrations._patching import patch
 from moe_integrations.collectives.groups import failing_together
-from moe_integrations.experts.cuts import Cut
+from moe_integrations.experts.expert_map import Shard, ShardSpec
 from moe_integrations.huggingface.adopt import require_experts
 from moe_integrations.huggingface.layer import IMPLEMENTATION, ExpertsLayer
-from moe_integrations.layer.base import layers_in
-from moe_integrations.layer.shard_state import SHARD_KEY
+from moe_integrations.layer.base import SHARD_KEY, layers_in
 from moe_integrations.parallel.shard import shard_experts
 from moe_integrations.parallel.state import model_state
 from moe_integrations.parallel.tensors import held_experts
@@ -70,26 +70,29 @@ def _load_own(model: Any, _: object, files: list[str] | None, config: Any) -> An
             "transformers, and call shard_experts"
         )
     held = held_experts(model)
-    cut = {n: held[id(p)] for n, p in model.named_parameters() if id(p) in held}
-    own = {name: how.part.experts(how.known_cut(name).shape[0]) for name, how in cut.items()}
-    for name, how in cut.items():
+    sharded = {n: held[id(p)] for n, p in model.named_parameters() if id(p) in held}
+    for name, how in sharded.items():
         parameter = model.get_parameter(name)
-        parameter.data = parameter.new_empty(len(own[name]), *how.known_cut(name).shape[1:])
+        parameter.data = parameter.new_empty(
+            len(how.shard.experts), *how.known_spec(name).shape[1:]
+        )
 
     with contextlib.ExitStack() as stack:
         opened = [stack.enter_context(safe_open(file, "pt")) for file in files]
         stored = {key: file.get_slice(key) for file in opened for key in file.keys()}  # noqa: SIM118
         for (name, _), keys in _sources(model, stored, config.weight_mapping or []).items():
-            if name in cut:
-                _keep(stored, keys, own[name], cut[name].known_cut(name).shape[0])
+            if name in sharded:
+                _keep(stored, keys, sharded[name].shard, sharded[name].known_spec(name).shape[0])
         expected = list(model_state(model))
         info, offloaded = model._load_pretrained_model(model, stored, files, config, expected)
 
-    for name, how in cut.items():
-        if how.part.slices > 1:
-            parameter, whole = model.get_parameter(name), how.known_cut(name)
-            mine = Cut(tuple(parameter.shape), whole.sliced_dim, whole.halves)
-            parameter.data = mine.take(parameter, how.part._replace(owner=0, owners=1))
+    for name, how in sharded.items():
+        if how.shard.slices > 1:
+            parameter, whole = model.get_parameter(name), how.known_spec(name)
+            mine = ShardSpec(tuple(parameter.shape), whole.sliced_dim, whole.halves)
+            parameter.data = mine.take(
+                parameter.data, how.shard._replace(experts=range(len(parameter)))
+            )
     for layer in layers_in(model, ExpertsLayer).values():
         layer.show_full_shapes()
     trust_experts(model)
@@ -110,14 +113,15 @@ def _sources(
     return sources
 
 
-def _keep(stored: dict[str, Any], keys: list[str], own: range, total: int) -> None:
-    """Leaves the `own` experts of `keys`: one stack of all, or a key for each."""
+def _keep(stored: dict[str, Any], keys: list[str], own: Shard, total: int) -> None:
+    """Leaves the `own` experts of `keys`, in their slots: one stack of all, or a key for each."""
     if len(keys) % total == 0:  # One list may fill several parameters, one after the other.
-        for index, key in enumerate(keys):
-            if index % total not in own:
-                del stored[key]
+        tensors = [stored.pop(key) for key in keys]
+        for first in range(0, len(keys), total):
+            stored |= {keys[first + slot]: tensors[first + e] for slot, e in enumerate(own.experts)}
     elif len(keys) == 1 and stored[keys[0]].get_shape()[0] == total:
-        stored[keys[0]] = stored[keys[0]][own.start : own.stop]
+        runs = [stored[keys[0]][experts] for experts, _ in own.runs()]
+        stored[keys[0]] = runs[0] if len(runs) == 1 else torch.cat(runs)
     else:
         raise ValueError(
             f"The files hold {len(keys)} tensors like {keys[0]}, of shape "

@@ -6,11 +6,11 @@ applies the part that belongs to its own experts.
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from moe_integrations._patching import Around, Stock, patch
-from moe_integrations.huggingface.experts import scale_gradient
+from moe_integrations.exchange.exchange import scale_gradient
+from moe_integrations.experts.expert_map import ShardSpec
 from moe_integrations.huggingface.layer import ExpertsLayer
 from moe_integrations.parallel.gradients import GradientSync
 
@@ -38,18 +38,16 @@ def _own_factors(adapter: Any, stock: Stock, name: str) -> tuple[Tensor, Tensor,
     """[E, rows, r] and [E, r, columns], cut as the weight [E, rows, columns] is."""
     *factors, scaling = stock(name)
     layer = adapter.get_base_layer().moe_layer
-    if (cut := layer.cuts.get(adapter.parameter_name)) is None:
+    if (spec := layer.specs.get(adapter.parameter_name)) is None:
         return factors[0], factors[1], scaling
-    boxes = [box for box, _ in cut.boxes(layer.part)]
-    left = torch.cat([factors[0][e, rows] for e, rows, _ in boxes[: _count(cut, 1)]], 1)
-    right = torch.cat([factors[1][e, :, columns] for e, _, columns in boxes[: _count(cut, 2)]], 2)
+    left, right = (
+        ShardSpec(tuple(factor.shape), dim if spec.sliced_dim == dim else None, spec.halves).take(
+            factor, layer.shard
+        )
+        for dim, factor in enumerate(factors, start=1)
+    )
     scale = GradientSync.common_scale(layer.placement)
     return scale_gradient(left, scale), scale_gradient(right, scale), scaling
-
-
-def _count(cut: Any, dim: int) -> int:
-    """How many different blocks a rank holds along `dim`."""
-    return cut.halves if cut.sliced_dim == dim else 1
 
 
 def _own_delta(adapter: Any, _: object, name: str) -> Tensor:

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from moe_integrations._patching import Stock, patch
 from moe_integrations.collectives.dtensors import distributed_like, is_dtensor, whole
 from moe_integrations.collectives.groups import failing_together
-from moe_integrations.experts.cuts import Cut, Part
+from moe_integrations.experts.expert_map import Shard, ShardSpec
 from moe_integrations.huggingface.layer import layer_of
-from moe_integrations.layer.shard_state import SHARD_KEY
+from moe_integrations.layer.base import SHARD_KEY
 from moe_integrations.parallel.serve import serve_experts
 from moe_integrations.parallel.state import full_state_dict, gathered_part, model_state
 from moe_integrations.parallel.tensors import held_experts, sharded_layers
@@ -57,7 +57,7 @@ def save_adapters(model: Any, stock: Stock, *args: Any, **kwargs: Any) -> None:
 
     def write(full: dict[str, Any]) -> None:
         # PEFT looks up every key of a module's state, so SHARD_KEY must not be among them.
-        with patch(*(layer for layer, _ in sharded), part=Part()):
+        with patch(*(layer for layer, _ in sharded), shard=Shard(())):
             stock(*args, **kwargs | {"state_dict": full})
 
     if (given := kwargs.get("state_dict")) is not None:
@@ -94,7 +94,7 @@ def _looking_whole(model: nn.Module) -> Iterator[None]:
         for module in model.modules():
             for name, parameter in list(module.named_parameters(recurse=False)):
                 if id(parameter) in held:
-                    shape = held[id(parameter)].known_cut(name).shape
+                    shape = held[id(parameter)].known_spec(name).shape
                     whole = nn.Parameter(torch.empty(shape, dtype=parameter.dtype, device="meta"))
                     module.register_parameter(name, whole)
                     stack.callback(module.register_parameter, name, parameter)
@@ -111,24 +111,24 @@ def init_weights(_: object, stock: Stock, module: nn.Module) -> None:
         for experts in (module, *module.children()):  # Some blocks draw their children's weights.
             if (layer := layer_of(experts)) is None:
                 continue
-            for name, cut in layer.cuts.items():
+            for name, spec in layer.specs.items():
                 parameter = experts.get_parameter(name)
                 if not (parameter.is_meta or getattr(parameter, "_is_hf_initialized", False)):
-                    stack.enter_context(_drawn_whole(experts, name, cut, layer.part))
+                    stack.enter_context(_drawn_whole(experts, name, spec, layer.shard))
         stock(module)
 
 
 @contextlib.contextmanager
-def _drawn_whole(experts: nn.Module, name: str, cut: Cut, part: Part) -> Iterator[None]:
+def _drawn_whole(experts: nn.Module, name: str, spec: ShardSpec, shard: Shard) -> Iterator[None]:
     parameter = experts.get_parameter(name)
     before = whole(parameter)
-    full = before.new_zeros(cut.shape)
-    for in_full, in_local in cut.boxes(part):
+    full = before.new_zeros(spec.shape)
+    for in_full, in_local in spec.boxes(shard):
         full[in_full] = before[in_local]
     experts.register_parameter(name, nn.Parameter(full))
     try:
         yield
-        parameter.copy_(distributed_like(parameter, cut.take(experts.get_parameter(name), part)))
+        parameter.copy_(distributed_like(parameter, spec.take(experts.get_parameter(name), shard)))
     finally:
         experts.register_parameter(name, parameter)
 

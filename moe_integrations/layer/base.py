@@ -1,96 +1,104 @@
 """What every layer of experts has, whoever routes for it. Adapters come in here."""
 
-import functools
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from moe_backends._torch import in_transform, inside_compiled
+from moe_backends._torch import inside_compiled
 from moe_integrations.collectives.groups import device_of
 from moe_integrations.collectives.slices import Slices
-from moe_integrations.exchange.local import Exchange
+from moe_integrations.exchange.exchange import Exchange
 from moe_integrations.exchange.placement import Placement
-from moe_integrations.exchange.sharded import ShardedExchange
 from moe_integrations.experts.builtin import RoutedExperts
-from moe_integrations.experts.cuts import Cut, Part
-from moe_integrations.experts.run import run_experts
+from moe_integrations.experts.custom import run_on_rows
+from moe_integrations.experts.expert_map import ExpertMap, Shard, ShardSpec
+from moe_integrations.experts.mlp import MLP
+from moe_integrations.layer import old_pickles
 from moe_integrations.ops.tokens import sort
 
 Layer = TypeVar("Layer", bound=nn.Module)
-Function = TypeVar("Function", bound=Callable[..., object])
+SHARD_KEY = "expert_shard"  # In a state dict: which shard the experts' tensors are.
 
 
 class ExpertLayer(nn.Module):
-    """Holds `experts`, or this rank's `part` of them, and the `exchange` that reaches them."""
+    """Holds `experts`, or this rank's `shard` of them and the `exchange` that reaches the rest."""
 
     experts: nn.Module
     adapters_in_use = 0
+    # These are set once the layer is sharded.
+    placement: Placement | None = None
+    exchange: Exchange | None = None
+    expert_map: ExpertMap
 
     def __init__(self, model_dim: int, num_experts: int, weigh_input: bool, backend: str) -> None:
         super().__init__()
         self.model_dim, self.num_experts = model_dim, num_experts
         self.weigh_input, self.backend = weigh_input, backend
-        self.exchange, self.part = Exchange(), Part()
-        self.cuts: dict[str, Cut] = {}  # By name within `experts`, once they are sharded.
+        self.shard = Shard(range(num_experts))
+        self.specs: dict[str, ShardSpec] = {}  # By name within `experts`, once they are sharded.
 
-    @property
-    def placement(self) -> Placement | None:
-        """Where the experts are, or None if the layer is not sharded."""
-        return self.exchange.placement if isinstance(self.exchange, ShardedExchange) else None
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "cuts" in state:
+            old_pickles.upgrade(self)
 
-    def connect(self, exchange: ShardedExchange, cuts: dict[str, Cut]) -> None:
-        """Makes this a sharded layer. The caller has cut the experts' tensors down already."""
-        self.exchange, self.cuts = exchange, cuts
-        self.part = parts_of(exchange.placement)[
-            exchange.placement.position % exchange.placement.exchange_size
-        ]
+    def connect(self, exchange: Exchange, specs: dict[str, ShardSpec]) -> None:
+        """Makes this a sharded layer. The caller cuts the experts' tensors down to its shard."""
+        placement = self.placement = exchange.handshake.placement
+        self.exchange, self.specs = exchange, specs
+        sizes = placement.expert_parallel, placement.expert_slices
+        self.follow(ExpertMap.initial(self.num_experts, *sizes))
+        exchange.configure(self)
+
+    def follow(self, expert_map: ExpertMap) -> None:
+        """From now on the slots hold the experts that `expert_map` says. No tensor moves."""
+        assert self.placement is not None
+        self.expert_map = expert_map
+        self.shard = expert_map.shards[self.placement.position % self.placement.exchange_size]
         if isinstance(self.experts, RoutedExperts):
-            self.experts.part = self.part
+            self.experts.shard = self.shard
 
     def expert_tensors(self) -> dict[str, Tensor]:
         """The parameters and buffers of `experts`, by name."""
         return dict(self.experts.named_parameters()) | dict(self.experts.named_buffers())
 
+    def local_modules(self) -> list[nn.Module]:
+        """The modules that compute this rank's experts: one for all, or one for each slot."""
+        if isinstance(self.experts, nn.ModuleList):
+            return [self.experts[expert] for expert in self.shard.experts]
+        return [self.experts]
+
+    def mix(self, x: Tensor, ids: Tensor, weights: Tensor, **options: Any) -> Tensor:
+        """x [T, D], experts and weights [T, k] -> [T, D_out]. A collective if it is sharded."""
+        if self.exchange is None:
+            return self.run_experts(x, ids, weights, None, None)
+        return self.uncompiled_if_sharded(self.exchange)(self, x, ids, weights, **options)[0]
+
     def run_experts(
         self, x: Tensor, ids: Tensor, weights: Tensor, rows: int | None, slices: Slices | None
     ) -> Tensor:
-        """x [T, D], local ids and weights [T, k] -> [T, D_out]. `rows` bounds the live ids."""
-        experts, local = self._local_experts()
-        return run_experts(
-            experts,
-            x,
-            sort(ids, len(local), rows, self.backend),
-            weights,
-            local=local,
-            slices=slices,
-            weigh_input=self.weigh_input,
-            backend=self.backend,
-        )
+        """x [T, D], slots and weights [T, k] -> [T, D_out]. `rows` bounds the live ids."""
+        plan, experts = sort(ids, len(self.shard.experts), rows, self.backend), self.experts
+        if isinstance(experts, MLP) and not self.weigh_input:
+            return experts(x, plan, weights, slices)
+        return run_on_rows(self._callee(), x, plan, weights, slices, self.weigh_input, self.backend)
+
+    def _callee(self) -> nn.Module | list[nn.Module]:
+        return self.local_modules() if isinstance(self.experts, nn.ModuleList) else self.experts
 
     def report_error(self) -> None:
         """Tells the other ranks that this one is about to raise instead of exchanging."""
-        self.exchange.report_error(next((p.device for p in self.parameters()), device_of(None)))
-
-    def _local_experts(self) -> tuple[nn.Module, range]:
-        """The module to run, and which of its experts are here."""
-        return self.experts, self.part.experts(self.num_experts)
-
-    def _outside_graph_if_sharded(self, function: Function) -> Function:
-        """A sharded exchange sizes its buffers on the host, so it cannot be compiled."""
-        if not isinstance(self.exchange, ShardedExchange):
-            return function
-        in_turn: Any = self.exchange.in_turn
-        if torch.compiler.is_compiling():
-            in_turn = torch.compiler.disable(in_turn)
-        elif self.exchange.placement.exchange_size > 1 and in_transform():
-            self.report_error()
-            raise NotImplementedError(
-                "A sharded MoE layer is called under torch.func or in forward mode; use "
-                "backward(), or a layer that is not sharded"
+        if self.exchange is not None:
+            self.exchange.handshake.fail(
+                next((p.device for p in self.parameters()), device_of(None))
             )
-        return cast(Function, functools.partial(in_turn, function))
+
+    def uncompiled_if_sharded(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """An exchange sizes its buffers on the host, so it cannot be compiled."""
+        sharded = self.exchange is not None and torch.compiler.is_compiling()
+        return torch.compiler.disable(function) if sharded else function
 
 
 class ShardableLayer(ExpertLayer):
@@ -99,10 +107,10 @@ class ShardableLayer(ExpertLayer):
     idle = False  # Set in a filler step, in which every token counts as masked.
     checks_weights = True  # Whether the ranks compare their weights early in training.
 
-    def slicing(self) -> tuple[int, dict[str, Cut]] | None:
+    def slicing(self) -> tuple[int, dict[str, ShardSpec]] | None:
         """The hidden size, and how it cuts each tensor; None if the experts cannot be sliced."""
         if isinstance(self.experts, RoutedExperts):
-            return self.experts.hidden_dim, self.experts.cuts(self.num_experts)
+            return self.experts.hidden_dim, self.experts.specs(self.num_experts)
         return None
 
     def common_parameters(self) -> list[nn.Parameter]:
@@ -110,12 +118,37 @@ class ShardableLayer(ExpertLayer):
         return []
 
 
-def parts_of(placement: Placement) -> list[Part]:
-    """What each rank of an exchange holds."""
-    owners, slices = placement.expert_parallel, placement.expert_slices
-    return [
-        Part(owner, owners, index, slices) for owner in range(owners) for index in range(slices)
-    ]
+def mark_shard(layer: ExpertLayer, state: dict[str, Any], prefix: str, _: object) -> None:
+    """A hook after `state_dict`, which makes it name its shard."""
+    if not layer.shard.is_whole:
+        state[prefix + SHARD_KEY] = torch.tensor(layer.shard.marker, device="cpu")
+
+
+def keep_own_shard(
+    layer: ExpertLayer, state: dict[str, Any], prefix: str, *_: object, within: str = "experts."
+) -> None:
+    """A hook before `load_state_dict`, which accepts this rank's shard, and cuts full tensors."""
+    if (marker := state.pop(prefix + SHARD_KEY, None)) is not None:
+        if (saved := tuple(map(int, marker))) != layer.shard.marker:
+            raise ValueError(
+                f"{(prefix + within)[:-1]} were saved as the shard "
+                f"{Shard.from_marker(saved, layer.num_experts)}, but this layer holds "
+                f"{layer.shard}. Use full_state_dict or save_checkpoint to change rank or layout"
+            )
+        return
+    for name, spec in layer.specs.items():
+        if (key := prefix + within + name) not in state:
+            continue
+        if state[key].shape != spec.shape:
+            raise ValueError(
+                f"{key} has shape {list(state[key].shape)}; it must have the full shape "
+                f"{list(spec.shape)}, or come with its shard's {prefix}{SHARD_KEY}"
+            )
+        if not layer.shard.is_whole:  # Otherwise it may be a DTensor, which torch 2.8 cannot cut.
+            state[key] = spec.take(state[key].detach(), layer.shard)
+
+
+old_pickles.alias("layer.shard_state", mark_shard=mark_shard, keep_own_part=keep_own_shard)
 
 
 def layers_in(model: nn.Module, kind: type[Layer]) -> dict[str, Layer]:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from moe_integrations._checks import check_int
 from moe_integrations.collectives.dtensors import is_dtensor
-from moe_integrations.exchange.header import DTYPES
+from moe_integrations.exchange.handshake import DTYPES
 from moe_integrations.experts.builtin import RoutedExperts
 from moe_integrations.ops.library import autocast_dtype
 from moe_integrations.routing import ExpertChoice, Router, Routing

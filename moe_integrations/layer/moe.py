@@ -7,16 +7,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moe_backends._torch import exporting, in_inference, in_transform
+from moe_backends._torch import (
+    exporting,
+    in_backward,
+    in_inference,
+    in_reentrant_first_pass,
+    in_transform,
+)
 from moe_integrations._checks import check_backend, check_choice, check_int, check_number
-from moe_integrations.exchange.header import DTYPES
-from moe_integrations.exchange.local import Transport
+from moe_integrations.exchange.handshake import DTYPES
+from moe_integrations.exchange.options import check_call_options
 from moe_integrations.experts.builtin import RoutedExperts, SharedExpert
 from moe_integrations.experts.mlp import Activation
-from moe_integrations.layer import checks
-from moe_integrations.layer.base import ShardableLayer
-from moe_integrations.layer.ledger import Ledger
-from moe_integrations.layer.shard_state import keep_own_part, mark_shard
+from moe_integrations.layer import checks, compiled
+from moe_integrations.layer.aux_loss import BalancedLayer, LossTie, TieLoss
+from moe_integrations.layer.base import keep_own_shard, mark_shard
+from moe_integrations.layer.statistics import LastCall, StepCounts
 from moe_integrations.ops.library import autocast
 from moe_integrations.ops.tokens import as_rows
 from moe_integrations.routing.balance import Balance, Sums, z_loss
@@ -28,7 +34,7 @@ from moe_integrations.routing.routers import Router
 MAX_EXPERTS = 2**24  # Ids travel beside the routing weights, as fp32.
 
 
-class MoE(ShardableLayer):
+class MoE(BalancedLayer):
     """y = Σ weight · expert(x) over each token's `top_k` experts, with no residual.
 
     Building it touches no process group; `shard_experts` spreads it over ranks afterwards.
@@ -130,14 +136,27 @@ class MoE(ShardableLayer):
             SharedExpert(dims, shared_gate, **mlp, **common) if shared_hidden_dim else None
         )
 
-        biased = any(
-            hasattr(r, "update_bias") and getattr(r, "bias_rate", 1) for r in self.routers()
-        )
-        self.ledger = Ledger(follows_steps=biased or balance_scope == "step")
+        self._forget()
         for given in (self.router, self.experts) if device or dtype else ():
             given.to(device=device, dtype=dtype)
         self.register_state_dict_post_hook(mark_shard)
-        self.register_load_state_dict_pre_hook(keep_own_part)
+        self.register_load_state_dict_pre_hook(keep_own_shard)
+
+    def _forget(self) -> None:
+        """Starts the layer with no memory of any call."""
+        biased = (hasattr(r, "update_bias") and getattr(r, "bias_rate", 1) for r in self.routers())
+        self.step_counts = StepCounts() if any(biased) or self.balance.scope == "step" else None
+        self.last_call: LastCall | None = None
+        self.tie, self._handle = LossTie(), compiled.new_handle(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | dict.fromkeys(
+            ["step_counts", "last_call", "tie", "_handle"]
+        )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._forget()
 
     def routers(self) -> list[nn.Module]:
         router = self.router
@@ -172,7 +191,8 @@ class MoE(ShardableLayer):
             chunks, slice_mode: the layout's options, for this call only.
         """
         try:
-            transport = Transport(chunks, slice_mode).check()
+            if chunks is not None or slice_mode is not None:
+                check_call_options(chunks, slice_mode)
             checks.check_input(x, mask, self.model_dim, self.experts)
             if self.idle:
                 mask = x.new_zeros(x.shape[:-1], dtype=torch.bool)
@@ -187,9 +207,8 @@ class MoE(ShardableLayer):
             self.report_error()
             raise
         real = None if mask is None else mask.flatten()
-        y = self._outside_graph_if_sharded(self._mix)(
-            as_rows(x), real, with_ids(routing, kept), sums, router_index, transport
-        )
+        mix = self.uncompiled_if_sharded(self._mix) if torch.compiler.is_compiling() else self._mix
+        y = mix(as_rows(x), real, with_ids(routing, kept), sums, router_index, chunks, slice_mode)
         return y.reshape(*x.shape[:-1], y.shape[1]) if x.ndim != 2 else y
 
     def _route(
@@ -262,18 +281,20 @@ class MoE(ShardableLayer):
         routing: Routing,
         sums: Sums,
         router_index: int,
-        transport: Transport,
+        chunks: int | None,
+        slice_mode: str | None,
     ) -> Tensor:
         """Runs the experts on x [T, D], and ties the auxiliary loss to the result."""
-        arrive = self.exchange.start(
-            autocast(x), routing.ids, routing.weights, self, routing.max_assignments, transport
-        )
-        # A transform's tensors must not outlive it, so the ledger cannot keep them.
+        # A transform's tensors must not outlive it, so the layer cannot keep them.
         transformed = not torch.compiler.is_compiling() and in_transform()
-        alone = self.placement is None or transformed
-        add_up = None if alone else self.exchange.start_sum(sums.packed())
-        shared = None if self.shared is None else self.shared(x, real)
-        y = arrive()
+        call = autocast(x), routing.ids, routing.weights, routing.max_assignments
+        run_shared = lambda: None if self.shared is None else self.shared(x, real)  # noqa: E731
+        if self.exchange is None:
+            shared, y = run_shared(), self.run_experts(*call, None)
+        else:
+            own = None if transformed else sums.packed()
+            y, totals, shared = self.exchange(self, *call, own, run_shared, chunks, slice_mode)
+            sums = sums if transformed else Sums.unpack(totals)
         if shared is not None:
             if shared.shape[1] != y.shape[1]:
                 raise ValueError(f"output_dim is {shared.shape[1]}; the experts give {y.shape[1]}")
@@ -282,22 +303,53 @@ class MoE(ShardableLayer):
             checks.warn_of_transform(self.balance_weight or self.z_weight, self.training)
         if transformed or exporting() or (torch.jit.is_tracing() and not self.training):
             return y
+        return self._tie_loss(y, sums, router_index)
 
-        sums, earlier_load = sums if add_up is None else Sums.unpack(add_up()), None
-        if self.balance.scope == "step" and self.training:
-            earlier_load = self.ledger.earlier_load(sums, router_index)
-        elif not torch.compiler.is_compiling() and in_inference():
-            self.ledger.note(sums, None)
+    def _tie_loss(self, y: Tensor, sums: Sums, router: int) -> Tensor:
+        compiling, with_grad = torch.compiler.is_compiling(), torch.is_grad_enabled()
+        earlier_load = None
+        if self.balance.scope == "step" and self.training and self.step_counts is not None:
+            like = sums.detached().packed()
+            earlier_load = Sums.unpack(
+                compiled.earlier_sums(like, self._handle, router)
+                if compiling
+                else self.step_counts.earlier(router, like)
+            ).load
+        elif not (compiling or with_grad) and in_inference():
+            vars(self)["last_call"] = LastCall(sums, None)
             return y
-        value = self._aux_loss(sums, earlier_load)
-        return self.ledger.tie(y, value, sums, earlier_load, router_index, self.training)
 
-    def _aux_loss(self, sums: Sums, earlier_load: Tensor | None) -> Tensor:
         if self.balance_weight:
             value = self.balance.of_sums(sums, earlier_load, self.balance_weight)
         else:
             value = sums.counts.new_zeros((), dtype=torch.float32)
-        return value + self.z_weight * z_loss(sums) if self.z_weight else value
+        value = value + self.z_weight * z_loss(sums) if self.z_weight else value
+        entry = earlier_load, router, self.training, with_grad, value.requires_grad
+        if compiling:
+            unique = torch.empty(0)  # The compiler merges equal calls, but never two of `empty`.
+            zero = compiled.book(self._handle, value, sums.packed().detach(), *entry, unique)
+            return y + zero.to(y.dtype)
+        self._book(value.detach(), sums.detached(), *entry)
+        return TieLoss.apply(y, value, self.tie) if value.requires_grad else y
+
+    def _book(
+        self,
+        value: Tensor,
+        sums: Sums,
+        earlier_load: Tensor | None,
+        router: int,
+        training: bool,
+        with_grad: bool,
+        tied: bool,
+    ) -> None:
+        """Remembers a call, unless activation checkpointing is only repeating it."""
+        if in_backward():
+            return
+        vars(self)["last_call"] = LastCall(sums, earlier_load)  # A module's setattr is slow.
+        if with_grad or in_reentrant_first_pass():
+            self.tie.book(value, tied, doubtful=not with_grad and not training)
+            if training and self.step_counts is not None:
+                self.step_counts.add(router, sums.packed())
 
     def extra_repr(self) -> str:
         return f"num_experts={self.num_experts}, top_k={self.top_k}"

@@ -1,4 +1,4 @@
-"""Looking at what the routers did. Nothing here is a collective."""
+"""Reading what the routers did, and balancing them by step. Nothing here is a collective."""
 
 import contextlib
 import functools
@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from moe_backends._torch import in_backward
 from moe_integrations.layer.base import layers_in
@@ -24,10 +25,10 @@ def routing_stats(model: nn.Module) -> dict[str, dict[str, Any]]:
     """
     stats = {}
     for name, layer in layers_in(model, MoE).items():
-        if (last := layer.ledger.last) is None:
+        if (last := layer.last_call) is None:
             continue
-        sums = Sums.unpack(last[0])
-        balance = layer.balance.of_sums(sums, last[1])
+        sums = Sums.unpack(last.sums.packed())
+        balance = layer.balance.of_sums(sums, last.earlier_load)
         stats[name] = {
             "tokens": sums.tokens.round().long(),
             "counts": sums.counts.round().long(),
@@ -64,3 +65,16 @@ def record_routing(model: nn.Module) -> Iterator[dict[str, list[Tensor]]]:
             for router in layer.routers():
                 hooks.enter_context(router.register_forward_hook(hook))
         yield recorded
+
+
+def end_balance_step(model: nn.Module) -> None:
+    """Ends an optimizer step: moves each selection bias, and restarts the step's counts."""
+    for layer in layers_in(model, MoE).values():
+        for index, sums in layer.step_counts.end_step().items() if layer.step_counts else ():
+            if update_bias := getattr(layer.routers()[index], "update_bias", None):
+                update_bias(Sums.unpack(sums).counts.round().long())
+
+
+def balance_on_step(model: nn.Module, optimizer: torch.optim.Optimizer) -> RemovableHandle:
+    """Calls `end_balance_step(model)` after each step of `optimizer`."""
+    return optimizer.register_step_post_hook(lambda *_: end_balance_step(model))

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from moe_integrations._checks import check_int
 from moe_integrations._patching import patch
-from moe_integrations.layer.aux_loss import add_aux_loss, balance_on_step
+from moe_integrations.layer.aux_loss import add_aux_loss, layers_under
 from moe_integrations.layer.base import layers_in
 from moe_integrations.layer.moe import MoE
-from moe_integrations.layer.observe import last_aux_loss, routing_stats
+from moe_integrations.layer.observe import balance_on_step, last_aux_loss, routing_stats
 from moe_integrations.optim.base import replicas_agree
 from moe_integrations.parallel.fingerprint import find_wrong_weight
 
@@ -42,7 +42,7 @@ class AuxLoss(pl.Callback):
         def pre_backward(loss: Tensor, module: pl.LightningModule) -> Tensor:
             # Lightning has divided the loss for accumulation by now, but not scaled it for fp16.
             scale = self._factor / trainer.accumulate_grad_batches
-            reached = module if module.automatic_optimization else _layers_under(loss, module)
+            reached = module if module.automatic_optimization else layers_under(loss, module)
             return scale_and_announce(add_aux_loss(reached, loss, scale=scale), module)
 
         self._training.enter_context(patch(trainer.precision_plugin, pre_backward=pre_backward))
@@ -63,20 +63,6 @@ class AuxLoss(pl.Callback):
         self._training.close()
 
     on_exception = on_train_end  # type: ignore[assignment]
-
-
-def _layers_under(loss: Tensor, module: nn.Module) -> nn.Module:
-    """The MoE layers that `loss` depends on. A GAN's step has a loss that skips the generator."""
-    waiting, seen, ledgers = [loss.grad_fn], set(), set()
-    while waiting:
-        node: Any = waiting.pop()
-        if node is not None and node not in seen:
-            if "Checkpoint" in node.name() or "Compiled" in node.name():  # They hide their insides.
-                return module
-            seen.add(node)
-            ledgers.add(getattr(node, "ledger", None))
-            waiting += [parent for parent, _ in node.next_functions]
-    return nn.ModuleList(m for m in layers_in(module, MoE).values() if m.ledger in ledgers)
 
 
 class ReplicaCheck(pl.Callback):

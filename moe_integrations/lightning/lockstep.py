@@ -17,8 +17,7 @@ from moe_backends._torch import tree_leaves, tree_map_only
 from moe_backends.records import widest_dtype
 from moe_integrations._patching import patch
 from moe_integrations.collectives.groups import device_of, from_every_rank
-from moe_integrations.layer.base import layers_in
-from moe_integrations.layer.moe import MoE
+from moe_integrations.layer.aux_loss import weighted_later
 from moe_integrations.lightning.loaders import Filler
 from moe_integrations.lightning.metrics import StepLogs, metrics_of_any_ranks, metrics_unchanged
 from moe_integrations.optim.base import replicas_agree
@@ -208,17 +207,6 @@ class Lockstep(pl.Callback):
         self._wait_for_all = None
         for stack in (self._step, self._batch, self._serving):
             stack.__exit__(type(exception), exception, exception.__traceback__)
-
-
-@contextlib.contextmanager
-def weighted_later(
-    module: pl.LightningModule, weight: Callable[[], float] | None
-) -> Iterator[None]:
-    """Inside, `add_aux_loss` allows for the rank's weight, which the whole loss has yet to get."""
-    with contextlib.ExitStack() as stack:
-        for layer in layers_in(module, MoE).values():
-            stack.enter_context(patch(layer.ledger, later_weight=weight))
-        yield
 
 
 def _rows_in(batch: Any) -> int:

@@ -1,7 +1,6 @@
 """The strategy. It only calls the library at the right moments."""
 
 import contextlib
-import functools
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -19,7 +18,7 @@ from torch.optim import Optimizer
 
 from moe_backends._torch import ignored_by_ddp, leave_scaling_to
 from moe_backends.records import widest_dtype
-from moe_integrations._checks import check_choice, check_dtype, check_int
+from moe_integrations._checks import check_choice, check_int
 from moe_integrations._patching import patch
 from moe_integrations.checkpoint import load_checkpoint, save_checkpoint
 from moe_integrations.checkpoint.archives import allowing_harmless_classes, check_archive
@@ -27,33 +26,22 @@ from moe_integrations.checkpoint.folder import Stored
 from moe_integrations.checkpoint.location import Location
 from moe_integrations.collectives.dtensors import is_dtensor, local
 from moe_integrations.collectives.groups import failing_together, from_every_rank, require_same
-from moe_integrations.collectives.wire import WIRE_DTYPES
+from moe_integrations.exchange.options import LayoutOptions, takes_layout_options
+from moe_integrations.layer.aux_loss import weighted_later
 from moe_integrations.lightning.callbacks import AuxLoss
 from moe_integrations.lightning.loaders import evened, remove_padding
-from moe_integrations.lightning.lockstep import Lockstep, weighted_later
+from moe_integrations.lightning.lockstep import Lockstep
 from moe_integrations.lightning.refusals import refuse_optimizers, refuse_what_cannot_work
 from moe_integrations.optim.base import CompressedOptimizer
 from moe_integrations.parallel import state, wrap
 from moe_integrations.parallel.fsdp import repair_averaging
 from moe_integrations.parallel.gradients import GradientSync, clip_grad_norm_, follower_of
 from moe_integrations.parallel.layout import Layout
-from moe_integrations.parallel.shard import TRANSPORT_OPTIONS, shard_experts
+from moe_integrations.parallel.shard import shard_experts
 from moe_integrations.parallel.start import materialize
 from moe_integrations.parallel.uneven import rows_in
 
 _FOLDER = "moe_sharded_checkpoint"  # In a loaded checkpoint: where its tensors are.
-
-
-def _forgetting_what_is_not_given(init: Callable[..., None]) -> Any:
-    """As in `shard_experts`, an option that is left out stays as a sharded layer has it."""
-
-    @functools.wraps(init)
-    def call(self: "MoEStrategy", *args: Any, **kwargs: Any) -> None:
-        init(self, *args, **kwargs)
-        for name in TRANSPORT_OPTIONS.keys() - kwargs.keys():
-            del self._layout_options[name]
-
-    return call
 
 
 class MoEStrategy(DDPStrategy):
@@ -61,7 +49,7 @@ class MoEStrategy(DDPStrategy):
 
     Args:
         expert_parallel, expert_slices, slice_mode, chunks, two_level, ranks_per_node,
-            exchange_dtype: the layout, as for `shard_experts`.
+            exchange_dtype, dispatcher: the layout, as for `shard_experts`.
         reduce_dtype: gradients are averaged in "fp16" or "bf16", on any device.
         fsdp: FSDP2 instead of DDP, for the dense weights and the experts' replicas.
         tensor_parallel: runs of this many ranks get the same batches. The module's `device_mesh`
@@ -74,17 +62,13 @@ class MoEStrategy(DDPStrategy):
 
     strategy_name = "moe"
 
-    @_forgetting_what_is_not_given
+    @takes_layout_options
     def __init__(
         self,
         expert_parallel: int | str = "auto",
         expert_slices: int = 1,
         *,
-        slice_mode: str = "auto",
-        chunks: int = 1,
-        two_level: bool = False,
-        ranks_per_node: int | None = None,
-        exchange_dtype: str | torch.dtype | None = None,
+        options: dict[str, Any],
         reduce_dtype: str | torch.dtype | None = None,
         fsdp: bool = False,
         tensor_parallel: int = 1,
@@ -100,20 +84,14 @@ class MoEStrategy(DDPStrategy):
             unused := list(self._ddp_kwargs) + ["ddp_comm_hook"] * bool(self._ddp_comm_hook)
         ):
             raise ValueError(f"fsdp is True, so there is no DDP to take {unused}")
-        if exchange_dtype is not None:
-            check_dtype("exchange_dtype", exchange_dtype, WIRE_DTYPES)
         self._reduce_dtype = wrap.checked_reduce_dtype(reduce_dtype)
         if self._ddp_comm_hook is not None:
             check_choice("reduce_dtype, with a ddp_comm_hook,", reduce_dtype, [None])
-        self._layout_options: dict[str, Any] = {
+        self._layout_options = options | {
             "expert_parallel": expert_parallel,
             "expert_slices": expert_slices,
-            "slice_mode": slice_mode,
-            "chunks": chunks,
-            "two_level": two_level,
-            "ranks_per_node": ranks_per_node,
-            "exchange_dtype": exchange_dtype,
         }
+        LayoutOptions(**self._layout_options)  # It checks them.
         self._fsdp, self._tensor_parallel = fsdp, tensor_parallel
         self._sharded_checkpoints = checkpoint == "sharded"
         self._count, self._pad_samplers = count or rows_in, pad_samplers

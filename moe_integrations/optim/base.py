@@ -17,10 +17,10 @@ from moe_backends.records import sum_dtype
 from moe_integrations.optim import options, replica_state
 from moe_integrations.optim.bucket import ALONE, Bucket, Kind, Replicas, Spread, replicas_of
 from moe_integrations.parallel.gradients import follower_of
+from moe_integrations.parallel.guards import experts_that_differ
 from moe_integrations.parallel.state import parameters_of
-from moe_integrations.parallel.tensors import Held, held_experts
+from moe_integrations.parallel.tensors import TensorShard, held_experts
 from moe_integrations.parallel.uneven import group_of
-from moe_integrations.parallel.wrappers import experts_that_differ
 
 _LARGEST_NORM = 1e15  # Above this, the squares that make a scale could overflow.
 
@@ -111,7 +111,7 @@ class CompressedOptimizer(Optimizer):
     def _ranks(self) -> Replicas:
         return Replicas.of(self._group or (None if self._model is None else group_of(self._model)))
 
-    def _held_experts(self) -> dict[int, Held]:
+    def _held_experts(self) -> dict[int, TensorShard]:
         return {} if self._model is None else held_experts(self._model)
 
     def _replicas(self) -> dict[Tensor, Replicas]:

@@ -15,7 +15,7 @@ from torch.nn.utils import get_total_norm
 from moe_integrations.collectives.groups import from_every_rank, rank_in, require_same, size_of
 from moe_integrations.collectives.one_bit import OneBitAllReduce
 from moe_integrations.parallel.gradients import GradientSync
-from moe_integrations.parallel.tensors import Held
+from moe_integrations.parallel.tensors import TensorShard
 
 FLOOR = 0.1  # The least √v, as a share of its root mean square over the tensor.
 IDLE = 0.01  # A tensor under this share of the model's root mean square takes the model's.
@@ -98,7 +98,7 @@ class Replicas(NamedTuple):
 ALONE = Replicas(None, 0, 1)
 
 
-def replicas_of(how: Held | None, ranks: Replicas) -> Replicas:
+def replicas_of(how: TensorShard | None, ranks: Replicas) -> Replicas:
     """Those of `ranks` that hold copies of a weight. `how` is None for a dense one."""
     if how is None or how.placement.exchange_size == 1:
         return ranks

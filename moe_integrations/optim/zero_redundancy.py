@@ -16,10 +16,10 @@ from moe_integrations.collectives.dtensors import is_dtensor
 from moe_integrations.collectives.groups import from_every_rank
 from moe_integrations.collectives.rooted import gather_to_rank0
 from moe_integrations.optim.bucket import Replicas, replicas_of
+from moe_integrations.parallel.guards import experts_that_differ
 from moe_integrations.parallel.state import on_cpu, parameters_of
 from moe_integrations.parallel.tensors import held_experts
 from moe_integrations.parallel.uneven import group_of
-from moe_integrations.parallel.wrappers import experts_that_differ
 
 
 class _Owner(NamedTuple):

@@ -8,16 +8,16 @@ from typing import Any
 from torch import nn
 
 from moe_integrations.collectives.groups import require_same
-from moe_integrations.experts.cuts import Cut
+from moe_integrations.experts.expert_map import ShardSpec
 from moe_integrations.layer.base import ShardableLayer
 
-_MAY_DIFFER = ("training", "backend", "device", "idle")
+_MAY_DIFFER = ("training", "backend", "device", "idle", "placement", "exchange")
 
 
-def facts_of(name: str, layer: ShardableLayer, cuts: dict[str, Cut]) -> dict[str, Any]:
+def facts_of(name: str, layer: ShardableLayer, specs: dict[str, ShardSpec]) -> dict[str, Any]:
     """Its tensors and its options, each under the words that an error would use."""
     what = f"the MoE layer {name!r}"
-    facts = {what: _tensors(layer, cuts)}
+    facts = {what: _tensors(layer, specs)}
     modules = dict(layer.named_modules()) | dict(layer.experts.named_modules(prefix="experts"))
     for path, module in modules.items():
         for option, value in _options(module).items():
@@ -25,8 +25,8 @@ def facts_of(name: str, layer: ShardableLayer, cuts: dict[str, Cut]) -> dict[str
     return facts
 
 
-def _tensors(layer: ShardableLayer, cuts: dict[str, Cut]) -> str:
-    full = {f"experts.{name}": cut.shape for name, cut in cuts.items()}
+def _tensors(layer: ShardableLayer, specs: dict[str, ShardSpec]) -> str:
+    full = {f"experts.{name}": spec.shape for name, spec in specs.items()}
     tensors = [
         f"{name} {list(full.get(name, tensor.shape))} {tensor.dtype}{' on meta' * tensor.is_meta}"
         for name, tensor in (*layer.named_parameters(), *layer.named_buffers())

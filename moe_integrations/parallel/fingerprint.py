@@ -27,7 +27,7 @@ def find_wrong_weight(model: nn.Module, with_experts: bool) -> str | None:
     for name, p in model.named_parameters():
         if not is_dtensor(p) and p.numel() and (with_experts or id(p) not in held):
             # Zeros have no fingerprint, since a bias may well be zero in every expert.
-            shard = held[id(p)].part if id(p) in held else None
+            shard = held[id(p)].shard.marker if id(p) in held else None
             own[name] = shard, fingerprints([p])[0] if p.any() else None
     found: dict[str, set[Any]] = defaultdict(set)
     for theirs in from_every_rank(own, None):

@@ -12,8 +12,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from moe_backends._torch import make_fsdp_root, traceless_fsdp_forward
 from moe_integrations._patching import patch
 from moe_integrations.collectives.groups import default_device_type
+from moe_integrations.experts.custom import connect_inside_unit
 from moe_integrations.experts.mlp import MLP
-from moe_integrations.experts.run import connect_inside_unit
 from moe_integrations.layer.base import ShardableLayer, layers_in
 from moe_integrations.layer.moe import MoE
 from moe_integrations.parallel.tensors import sharded_layers

@@ -22,7 +22,7 @@ from moe_integrations.collectives.groups import size_of
 from moe_integrations.exchange.placement import Placement
 from moe_integrations.layer.base import ShardableLayer, layers_in
 from moe_integrations.parallel.state import parameters_of
-from moe_integrations.parallel.tensors import held_experts, local_modules, sharded_layers
+from moe_integrations.parallel.tensors import held_experts, sharded_layers
 
 
 class GradientSync:
@@ -77,7 +77,7 @@ class GradientSync:
         if self.placement is None or self.placement.replicas == 1:
             return
         layers = layers_in(self.model, ShardableLayer).values()
-        modules = [m for layer in layers for m in local_modules(layer)]
+        modules = [m for layer in layers for m in layer.local_modules()]
         averaged = set(map(id, ddp_parameters(dense)))
         trained = (p for p in nn.ModuleList(modules).parameters() if p.requires_grad)
         parameters = [p for p in trained if id(p) not in averaged]

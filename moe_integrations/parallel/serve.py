@@ -6,15 +6,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from moe_backends._torch import sync_buffers
 from moe_integrations._patching import patch
 from moe_integrations.collectives.groups import device_of
-from moe_integrations.exchange.header import Call, Headers
 from moe_integrations.exchange.server import Server
-from moe_integrations.exchange.sharded import ShardedExchange
 from moe_integrations.layer.base import ExpertLayer
 from moe_integrations.parallel.fsdp import kept_gathered
 from moe_integrations.parallel.tensors import sharded_layers
@@ -34,7 +32,7 @@ def serve_experts(model: nn.Module) -> Iterator[Callable[[], None]]:
     if len({placement for _, placement in sharded} | {s.placement for s in _active}) > 1:
         raise ValueError("The layers to serve have different layouts; serve one after the other")
     layers: list[tuple[ExpertLayer, Any]] = [(layer, layer.exchange) for layer, _ in sharded]
-    new = [(layer, exchange) for layer, exchange in layers if exchange.server is None]
+    new = [(layer, exchange) for layer, exchange in layers if not exchange.handshake.serving]
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.no_grad())
         if _active and not new:
@@ -52,26 +50,14 @@ def serve_experts(model: nn.Module) -> Iterator[Callable[[], None]]:
             return
         server = _active[0]
         for layer, exchange in new:
-            stack.enter_context(patch(exchange, server=server, layer=len(server.layers)))
-            server.layers.append(functools.partial(_run, layer, exchange))
+            stack.enter_context(patch(exchange, handshake=server, layer=len(server.layers)))
+            server.layers.append(functools.partial(exchange.serve, layer))
         try:
             yield server.wait_for_all
         except Exception:
             server.fail()
             raise
         server.wait_for_all()
-
-
-def _run(
-    layer: ExpertLayer,
-    exchange: ShardedExchange,
-    x: Tensor,
-    ids: Tensor,
-    weights: Tensor,
-    call: Call,
-    headers: Headers,
-) -> None:
-    exchange.run(x, ids, weights, layer, call, headers)()
 
 
 @contextlib.contextmanager

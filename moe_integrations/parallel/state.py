@@ -10,9 +10,8 @@ from torch.optim import Optimizer
 from moe_integrations.collectives.dtensors import distributed_like, is_dtensor, whole
 from moe_integrations.collectives.groups import from_every_rank, rank_in
 from moe_integrations.collectives.rooted import gather_to_rank0
-from moe_integrations.layer.base import parts_of, unwrapped
-from moe_integrations.layer.shard_state import SHARD_KEY
-from moe_integrations.parallel.tensors import Held, held_experts, sharded_layers
+from moe_integrations.layer.base import SHARD_KEY, unwrapped
+from moe_integrations.parallel.tensors import TensorShard, held_experts, sharded_layers
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
@@ -54,7 +53,7 @@ def _plain(name: str) -> str:
 
 
 def full_optimizer_state(
-    model: nn.Module, optimizer: Optimizer, held: dict[int, Held] | None = None
+    model: nn.Module, optimizer: Optimizer, held: dict[int, TensorShard] | None = None
 ) -> dict[str, Any]:
     """Collective. On rank 0, a CPU copy of the optimizer's one-process state dict; else {}.
 
@@ -97,7 +96,7 @@ def own_optimizer_state(
     model: nn.Module,
     optimizer: Optimizer,
     full: dict[str, Any],
-    held: dict[int, Held] | None = None,
+    held: dict[int, TensorShard] | None = None,
 ) -> dict[str, Any]:
     """This rank's part of a one-process optimizer state dict, ready for `load_state_dict`."""
     held, state = held or held_experts(model), {}
@@ -108,12 +107,12 @@ def own_optimizer_state(
     return full | {"state": state}
 
 
-def _own(name: str, value: Any, like: Any, how: Held | None) -> Any:
+def _own(name: str, value: Any, like: Any, how: TensorShard | None) -> Any:
     """`value`, cut as `like` is, if it has the one-process shape of `like`."""
     if not isinstance(value, Tensor) or not isinstance(like, Tensor) or is_dtensor(value):
         return value
-    if how is not None and value.shape == how.known_cut(name).shape:
-        value = how.known_cut(name).take(value, how.part)
+    if how is not None and value.shape == how.known_spec(name).shape:
+        value = how.known_spec(name).take(value.detach(), how.shard)
     return distributed_like(like, value) if value.shape == like.shape else value
 
 
@@ -121,7 +120,7 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def follows(key: str, value: object, parameter: Tensor, how: Held | None) -> bool:
+def follows(key: str, value: object, parameter: Tensor, how: TensorShard | None) -> bool:
     """Whether an optimizer's `value` has an element for each of the parameter's."""
     if not isinstance(value, Tensor):
         return False
@@ -141,11 +140,11 @@ def on_cpu(value: Any) -> Any:
     return whole(value).to("cpu", copy=True) if isinstance(value, Tensor) else value
 
 
-def _gathered(name: str, tensor: Tensor, how: Held | None, root: bool) -> Tensor | None:
+def _gathered(name: str, tensor: Tensor, how: TensorShard | None, root: bool) -> Tensor | None:
     if how is None:
         return on_cpu(tensor) if root else None
-    cut, placement = how.known_cut(name), how.placement
+    spec, placement = how.known_spec(name), how.placement
     if placement.position >= placement.exchange_size:  # The first replica has it all.
         return None
     flat = gather_to_rank0(tensor.flatten(), placement.group("exchange"))
-    return None if flat is None else cut.join(flat.cpu(), parts_of(placement))
+    return None if flat is None else spec.join(flat.cpu(), how.expert_map.shards)

@@ -6,25 +6,26 @@ from typing import NamedTuple
 from torch import nn
 
 from moe_integrations.exchange.placement import Placement
-from moe_integrations.experts.cuts import Cut, Part
+from moe_integrations.experts.expert_map import ExpertMap, Shard, ShardSpec
 from moe_integrations.layer.base import ExpertLayer, ShardableLayer, layers_in
 
 
-class Held(NamedTuple):
-    """How this rank holds a tensor of sharded experts. Some adapters' slices have no `cut`."""
+class TensorShard(NamedTuple):
+    """How this rank holds a tensor of sharded experts. Tutel's slices have no `spec`."""
 
     placement: Placement
-    part: Part
-    cut: Cut | None
+    expert_map: ExpertMap
+    shard: Shard
+    spec: ShardSpec | None
 
-    def known_cut(self, name: str) -> Cut:
-        if self.cut is None:
+    def known_spec(self, name: str) -> ShardSpec:
+        if self.spec is None:
             raise ValueError(
                 f"{name} was added after sharding, or is sliced in Tutel's way. Add tensors before "
                 "sharding. For Tutel's, save each rank's state_dict(), "
                 "and join the files with `moe checkpoint` or tutel.checkpoint.gather"
             )
-        return self.cut
+        return self.spec
 
 
 def sharded_layers(model: nn.Module) -> list[tuple[ExpertLayer, Placement]]:
@@ -32,21 +33,14 @@ def sharded_layers(model: nn.Module) -> list[tuple[ExpertLayer, Placement]]:
     return [(layer, layer.placement) for layer in layers if layer.placement is not None]
 
 
-def held_experts(model: nn.Module) -> dict[int, Held]:
+def held_experts(model: nn.Module) -> dict[int, TensorShard]:
     """By the id of each tensor."""
     return {
-        id(tensor): Held(placement, layer.part, layer.cuts.get(name))
+        id(tensor): TensorShard(placement, layer.expert_map, layer.shard, layer.specs.get(name))
         for layer, placement in sharded_layers(model)
         for name, tensor in layer.expert_tensors().items()
-        if name in layer.cuts or isinstance(tensor, nn.Parameter)
+        if name in layer.specs or isinstance(tensor, nn.Parameter)
     }
-
-
-def local_modules(layer: ExpertLayer) -> list[nn.Module]:
-    """The modules that compute this rank's experts."""
-    if isinstance(layer.experts, nn.ModuleList):
-        return [layer.experts[e] for e in layer.part.experts(layer.num_experts)]
-    return [layer.experts]
 
 
 def require_plain_experts(layer: ShardableLayer, names: Iterable[str]) -> None:

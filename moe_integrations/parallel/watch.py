@@ -22,7 +22,7 @@ from moe_integrations.layer.base import ShardableLayer, layers_in
 from moe_integrations.parallel.facts import require_same_trained
 from moe_integrations.parallel.fingerprint import fingerprints
 from moe_integrations.parallel.gradients import follower_of
-from moe_integrations.parallel.tensors import local_modules, require_plain_experts
+from moe_integrations.parallel.tensors import require_plain_experts
 
 _IF_MEANT = "If it is meant, call moe_integrations.skip_weight_checks(model)"
 _PASSES_TO_PART = 8  # By then, experts that started equal have met different tokens.
@@ -57,7 +57,7 @@ class ExpertWatch(_Watch):
 
     def follow_loads(self, layer: ShardableLayer) -> None:
         """From now on it trusts each weight that `load_state_dict` gives the layer's experts."""
-        here = local_modules(layer)
+        here = layer.local_modules()
         for name, module in layer.experts.named_modules():
             if module in here:
                 module.register_load_state_dict_pre_hook(self._before_load)
@@ -114,7 +114,7 @@ def trust_experts(model: nn.Module) -> None:
 
 def _weights(layer: ShardableLayer) -> dict[str, Tensor]:
     named = layer.experts.named_parameters()
-    return {name: p for name, p in named if name in layer.cuts and p.numel() and has_values(p)}
+    return {name: p for name, p in named if name in layer.specs and p.numel() and has_values(p)}
 
 
 def _is_uniform(weight: Tensor) -> bool:
@@ -128,14 +128,14 @@ def _require_independent_experts(layer: ShardableLayer) -> None:
     lists = [m for m in layer.experts.modules() if isinstance(m, ParametrizationList)]
     packages = {type(step).__module__.partition(".")[0] for steps in lists for step in steps}
     if not packages or packages & {"torch", "peft"}:
-        require_plain_experts(layer, layer.cuts)
+        require_plain_experts(layer, layer.specs)
     else:  # The user's own may be element-wise, and is then right.
         warnings.warn(
             "The experts are reparametrised after sharding. That sees only this rank's part of "
             "the weights, so it equals one process only if it is element-wise.",
             stacklevel=2,
         )
-    if any(isinstance(m, nn.SyncBatchNorm) for m in nn.ModuleList(local_modules(layer)).modules()):
+    if any(isinstance(m, nn.SyncBatchNorm) for m in nn.ModuleList(layer.local_modules()).modules()):
         raise ValueError(
             "The experts hold a SyncBatchNorm, which would mix the statistics of different "
             "experts; leave them out of the conversion"

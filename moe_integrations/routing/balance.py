@@ -45,6 +45,11 @@ class Sums(NamedTuple):
         return torch.cat([torch.stack(scalars), *fields[_SCALARS:]])
 
     @staticmethod
+    def length(experts: int) -> int:
+        """Of the packed vector."""
+        return _SCALARS + 3 * experts
+
+    @staticmethod
     def unpack(vector: Tensor) -> "Sums":
         experts = (vector.shape[0] - _SCALARS) // 3
         scalars, *by_expert = vector.split([_SCALARS, experts, experts, experts])

@@ -15,18 +15,19 @@ from torch.distributed import ProcessGroup
 from moe_backends.records import sum_dtype
 from moe_integrations._checks import check_choice, check_int, check_number
 from moe_integrations.collectives.groups import from_every_rank, require_same, size_of
-from moe_integrations.exchange.local import MAX_CHUNKS, Transport
+from moe_integrations.exchange.exchange import Exchange
+from moe_integrations.exchange.handshake import Handshake
+from moe_integrations.exchange.options import MAX_CHUNKS, LayoutOptions, check_call_options
 from moe_integrations.exchange.placement import Placement
-from moe_integrations.exchange.sharded import ShardedExchange
-from moe_integrations.experts.cuts import Cut
+from moe_integrations.experts.expert_map import ShardSpec
 from moe_integrations.experts.mlp import MLP
 from moe_integrations.layer.base import ExpertLayer
 from moe_integrations.ops import tokens as ops
 from moe_integrations.ops.library import autocast, autocast_dtype
 from moe_integrations.parallel.gradients import GradientSync
+from moe_integrations.parallel.guards import refuse_mixed_experts
 from moe_integrations.parallel.launch import local_size
 from moe_integrations.parallel.layout import node_size
-from moe_integrations.parallel.wrappers import refuse_mixed_experts
 from moe_integrations.routing.capacity import seats
 from moe_integrations.routing.record import Routing, top_scores
 from moe_integrations.routing.routers import chance_of_choice, with_noise
@@ -164,7 +165,7 @@ class MOELayer(ExpertLayer):
             )
             if not isinstance(self.experts, FusedExpertsNetwork):
                 mode = "data"  # The others compute with whole experts.
-            transport = Transport(min(degree, MAX_CHUNKS), mode).check()
+            check_call_options(chunks := min(degree, MAX_CHUNKS), mode)
             routing = self._route(gate, x, min(top_k or gate.top_k, self.num_experts))
         except (ValueError, TypeError):
             self.report_error()
@@ -172,20 +173,18 @@ class MOELayer(ExpertLayer):
         ids = routing.ids
         self.dispatch_count = ops.count(ids.view(1, -1), self.num_experts)[0]
         if factor != 0:
-            tokens = self.exchange.most_tokens(x) if inequivalent_tokens else len(x)
+            uneven = inequivalent_tokens and self.exchange
+            tokens = uneven.most_tokens(x) if uneven else len(x)
             alignment = self._alignment(degree, megablocks_size)
             limit = seat_limit(factor, ids.shape[1], tokens, self.num_experts, alignment)
             priority = top_scores(routing) if self.batch_prioritized_routing else None
             ids = ids.where(seats(ids, self.num_experts, priority, self.backend) < limit, -1)
 
-        y = self._outside_graph_if_sharded(self._mix)(x, ids, routing.weights, transport)
+        y = self.mix(x, ids, routing.weights, chunks=chunks, slice_mode=mode)
         y = y.view(*input.shape[:-1], y.shape[1] // self._token_shape[:-1].numel()).to(input.dtype)
         loss = "gshard" if self.is_gshard_loss else "load_importance"
         self.l_aux = y.l_aux = local_loss(loss, routing, self.num_experts)  # type: ignore[attr-defined]
         return y if self.result_func is None else self.result_func(y)
-
-    def _mix(self, x: Tensor, ids: Tensor, weights: Tensor, transport: Transport) -> Tensor:
-        return self.exchange.start(x, ids, weights, self, None, transport)()
 
     def _tokens(self, input: Tensor, reserve_dims: int) -> Tensor:
         check_int("reserve_dims", reserve_dims)
@@ -217,14 +216,16 @@ class MOELayer(ExpertLayer):
         alignment = math.ceil(self.sharded_count * degree / block) * block
         return alignment if alignment <= 256 else math.ceil(alignment / 128) * 128
 
-    def _local_experts(self) -> tuple[nn.Module, range]:
+    def local_modules(self) -> list[nn.Module]:
+        """A list holds only this rank's experts."""
+        return list(self.experts) if isinstance(self.experts, nn.ModuleList) else [self.experts]
+
+    def _callee(self) -> nn.Module | list[nn.Module]:
         def run(slots: Tensor) -> Tensor:
             return self.experts(slots.unflatten(2, self._token_shape), self)
 
         ours = isinstance(self.experts, MLP | nn.ModuleList)
-        return self.experts if ours else PaddedExperts(self.experts, run), range(
-            self.num_local_experts
-        )
+        return super()._callee() if ours else PaddedExperts(self.experts, run)
 
     def _spread_over(self, group: ProcessGroup) -> None:
         ranks, slices = tuple(dist.get_process_group_ranks(group)), self.sharded_count
@@ -241,15 +242,13 @@ class MOELayer(ExpertLayer):
         placement.make_groups()
 
         stacked = slices == 1 and not isinstance(self.experts, nn.ModuleList)
-        cuts = {
-            name: Cut((shape[0] * len(ranks), *shape[1:]))
+        specs = {
+            name: ShardSpec((shape[0] * len(ranks), *shape[1:]))
             for name, shape in shapes.items()
             if stacked and shape and not name.startswith("activation_fn.")
         }
         scale = GradientSync.expert_scale(placement, "sum")
-        self.connect(
-            ShardedExchange(placement, theirs[0][0], scale, Transport(), self.backend), cuts
-        )
+        self.connect(Exchange(Handshake(placement), LayoutOptions(), scale, theirs[0][0]), specs)
         self._group = None  # Looked up from now on, so that the layer can be copied.
         self.register_forward_pre_hook(refuse_mixed_experts)
 
@@ -267,8 +266,8 @@ class MOELayer(ExpertLayer):
                 continue
             if tensor.squeeze().shape == parameter.squeeze().shape:
                 state[key] = tensor.reshape(parameter.shape)
-            elif name in self.cuts and tensor.shape == self.cuts[name].shape:
-                state[key] = self.cuts[name].take(tensor, self.part)
+            elif name in self.specs and tensor.shape == self.specs[name].shape:
+                state[key] = self.specs[name].take(tensor.detach(), self.shard)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"l_aux": None}  # A graph cannot be copied.

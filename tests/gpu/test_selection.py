@@ -129,7 +129,7 @@ def test_the_statistics_do_without_fp64(monkeypatch):
         torch.manual_seed(0)
         layer = MoE(8, 4, 4, z_weight=0.1)
         add_aux_loss(layer, layer(torch.randn(9, 8)).sum()).backward()
-        return layer.ledger.last[0].dtype, (routing_stats(layer), layer.router.weight.grad)
+        return layer.last_call.sums.packed().dtype, (routing_stats(layer), layer.router.weight.grad)
 
     _, expected = step()
     monkeypatch.setattr("moe_integrations.routing.balance.widest_dtype", lambda _: torch.float32)

@@ -200,7 +200,7 @@ def test_exported_expert_choice_with_a_quota_of_one_or_more(traced):
 
 
 @pytest.mark.slow
-def test_a_cuda_graph_leaves_out_the_operators_that_read_the_ledger():
+def test_a_cuda_graph_leaves_out_the_operators_that_read_the_layer_s_state():
     """It would replay the gradient and the counts that they found when it was captured."""
     reading = set()
 

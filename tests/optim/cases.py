@@ -38,7 +38,7 @@ def copies_agree(model):
     """Collective. Whether all ranks that hold the same part of a weight have the same bits."""
     held, first = held_experts(model), {}
     own = {
-        (name, held[id(p)].part if id(p) in held else None): p.tolist()
+        (name, held[id(p)].shard.marker if id(p) in held else None): p.tolist()
         for name, p in model.named_parameters()
     }
     every = from_every_rank(own, None)

@@ -1,6 +1,8 @@
 """The layouts, training in them, and the comparison with one process."""
 
 import contextlib
+import random
+from unittest import mock
 
 import pytest
 import torch
@@ -17,9 +19,21 @@ from moe_integrations import (
     full_state_dict,
     parallelize,
 )
+from moe_integrations.experts.expert_map import ExpertMap
 from tests import models
 from tests.models import LR, MAX_NORM, MICRO_BATCHES, STEPS, Net, assert_same, batch, loss_of
 from tests.ranks import here, run_ranks
+
+
+def shuffled_maps():
+    """Inside, each layer that is sharded gets a random map of its own."""
+    generator = random.Random(0)
+
+    def shuffled(num_experts, owners, slices):
+        order = generator.sample(range(num_experts), num_experts)
+        return ExpertMap(tuple(tuple(order[owner::owners]) for owner in range(owners)), slices)
+
+    return mock.patch.object(ExpertMap, "initial", shuffled)
 
 
 def without_sync(model, skip):

@@ -183,12 +183,11 @@ def counted(rank):
     shard_experts(layer)
 
     def spy(sent, *arguments, **options):
-        if sent.shape[1:] == (DIM,):
-            rows.append(len(sent))
+        rows.append(len(sent))
         return real(sent, *arguments, **options)
 
     dist.isend = spy
-    layer.ledger.close()
+    add_aux_loss(layer, torch.zeros(()))
     add_aux_loss(layer, loss_of(layer(tokens(10, rank)))).backward()
     assert y.grad_fn is not None
     return rows[0]

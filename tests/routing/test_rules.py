@@ -18,7 +18,7 @@ from moe_integrations import (
     record_routing,
     routing_stats,
 )
-from moe_integrations.layer import ledger
+from moe_integrations.layer import statistics
 from moe_integrations.routing import CosineRouter, ExpertChoice, GroupLimited, Router
 from tests.models import DIM, assert_same, layer_with, loss_of, tokens
 from tests.ranks import run_ranks
@@ -214,7 +214,7 @@ def test_the_bias_stays_fp32_and_its_counts_exact_in_a_bf16_model():
 
 
 def test_a_forgotten_step_warns(monkeypatch):
-    monkeypatch.setattr(ledger, "CALLS_WITHOUT_A_STEP", 1)
+    monkeypatch.setattr(statistics, "CALLS_WITHOUT_A_STEP", 1)
     with pytest.warns(UserWarning, match="balance_on_step"):
         layer_with("built-in", balance_scope="step")(tokens(2, 0))
 

@@ -14,11 +14,11 @@ class TokenSplit:
 
     def take(self, rows: Tensor) -> Tensor:
         """[T, ...] -> this rank's part. Its backward is a collective."""
-        return rows if self._size == 1 else mirrored(rows, self._own, self._all)
+        return mirrored(rows, self._own, self._all)
 
     def join(self, part: Tensor) -> Tensor:
         """Collective. This rank's part -> [T, ...]."""
-        return part if self._size == 1 else mirrored(part, self._all, self._own)
+        return mirrored(part, self._all, self._own)
 
     def _own(self, rows: Tensor) -> Tensor:
         return rows.split(self._counts)[self._placement.position % self._size]

@@ -1,4 +1,4 @@
-"""Runs any kind of experts on the tokens that have reached them."""
+"""Runs experts on rows that are sorted by slot: a user's own, or ours on weighted input."""
 
 from collections.abc import Iterable
 
@@ -12,21 +12,16 @@ from moe_integrations.experts.mlp import MLP, plan_of_rows
 from moe_integrations.ops.tokens import combine, gather, without_spare_rows
 
 
-def run_experts(
-    experts: nn.Module,
+def run_on_rows(
+    experts: nn.Module | list[nn.Module],
     x: Tensor,
     plan: Plan,
     weights: Tensor,
-    *,
-    local: range,
     slices: Slices | None,
     weigh_input: bool,
     backend: str,
 ) -> Tensor:
-    """x [T, D], weights [T, k] -> [T, D_out], from the `local` experts that `plan` sorts by."""
-    if isinstance(experts, MLP) and not weigh_input:
-        return experts(x, plan, weights, slices)
-
+    """x [T, D], weights [T, k] -> [T, D_out]. A list has a module for each slot."""
     if not isinstance(experts, MLP):
         plan = without_spare_rows(plan)
     rows = gather(x, plan, backend)
@@ -34,16 +29,12 @@ def run_experts(
         rows = (rows * weights.flatten()[plan.order, None]).to(x.dtype)
     if isinstance(experts, MLP):
         rows = experts(rows, plan_of_rows(rows, plan.offsets), None, slices)
+    elif isinstance(experts, list):
+        parts = zip(experts, rows.split(plan.offsets.diff().tolist()), strict=True)
+        rows = torch.cat([_connected(expert, part, expert(part)) for expert, part in parts])
     else:
-        rows = _run_custom(experts, rows, plan.offsets.diff(), local)
+        rows = _connected(experts, rows, experts(rows, plan.offsets.diff()))
     return combine(rows, plan, None if weigh_input else weights, backend=backend)
-
-
-def _run_custom(experts: nn.Module, rows: Tensor, counts: Tensor, local: range) -> Tensor:
-    if isinstance(experts, nn.ModuleList):
-        parts = zip(local, rows.split(counts.tolist()), strict=True)
-        return torch.cat([_connected(experts[e], part, experts[e](part)) for e, part in parts])
-    return _connected(experts, rows, experts(rows, counts))
 
 
 def _connected(module: nn.Module, rows: Tensor, output: Tensor) -> Tensor:

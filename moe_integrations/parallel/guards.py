@@ -16,19 +16,22 @@ from moe_backends._torch import (
     ddp_parameters,
     ignored_by_ddp,
     is_fsdp_managed,
+    is_joining,
     running_ddp,
 )
 from moe_integrations.collectives.dtensors import is_dtensor
 from moe_integrations.exchange.placement import Placement
+from moe_integrations.layer import old_pickles
 from moe_integrations.layer.base import ExpertLayer, ShardableLayer
 from moe_integrations.parallel.gradients import follower_of
 from moe_integrations.parallel.join import warn_of_join
 from moe_integrations.parallel.state import parameters_of
-from moe_integrations.parallel.tensors import held_experts, local_modules
+from moe_integrations.parallel.tensors import held_experts
 from moe_integrations.parallel.watch import watch_copies
 
 _checked: "weakref.WeakKeyDictionary[Any, weakref.WeakSet[Any]]" = weakref.WeakKeyDictionary()
-_have_run: "weakref.WeakSet[ExpertLayer]" = weakref.WeakSet()
+# For each layer that has run: its wrappers and weights, as they were when they last passed.
+_have_run: "weakref.WeakKeyDictionary[ExpertLayer, Any]" = weakref.WeakKeyDictionary()
 
 
 def hide_experts_from_ddp(model: nn.Module) -> None:
@@ -45,7 +48,7 @@ def hide_experts_from_ddp(model: nn.Module) -> None:
 
 def experts_that_differ() -> set[int]:
     """The ids of the tensors, in any layer that has run, of which other ranks hold other parts."""
-    held = held_experts(nn.ModuleList(_have_run))
+    held = held_experts(nn.ModuleList(_have_run.keys()))
     return {key for key, how in held.items() if how.placement.exchange_size > 1}
 
 
@@ -64,7 +67,7 @@ def refuse_mixing_optimizer(optimizer: Optimizer, model: nn.Module | None = None
     """One that has a process group broadcasts weights in it. Give `model` if it has yet to run."""
     if not isinstance(group := getattr(optimizer, "process_group", None), dist.ProcessGroup):
         return
-    held = held_experts(nn.ModuleList(_have_run) if model is None else model)
+    held = held_experts(nn.ModuleList(_have_run.keys()) if model is None else model)
     placements = {held[id(p)].placement for p in parameters_of(optimizer) if id(p) in held}
     if any(_spans_experts(group, placement) for placement in placements):
         raise ValueError(
@@ -79,17 +82,27 @@ def _spans_experts(group: Any, placement: Placement) -> bool:
 
 def refuse_mixed_experts(layer: ExpertLayer, _: object) -> None:
     """A forward pre-hook: raises if a wrapper mixes different experts, or leaves replicas apart."""
-    check: Any = torch.compiler.disable(_check) if torch.compiler.is_compiling() else _check
-    check(layer)
+    if torch.compiler.is_compiling():
+        torch.compiler.disable(_check)(layer)
+        return
+    ddp = running_ddp()
+    weights = [(type(p), p.shape, p.requires_grad) for p in layer.experts.parameters()]
+    state = ddp and (weakref.ref(ddp), is_joining(ddp)), is_fsdp_managed(layer), weights
+    if _have_run.get(layer) != state:
+        _check(layer)
+        _have_run[layer] = state
+
+
+old_pickles.alias("parallel.wrappers", refuse_mixed_experts=refuse_mixed_experts)
 
 
 def _check(layer: ExpertLayer) -> None:
-    parameters = [p for module in local_modules(layer) for p in module.parameters()]
+    parameters = [p for module in layer.local_modules() for p in module.parameters()]
     if isinstance(layer, ShardableLayer) and (common := set(layer.common_parameters())):
         parameters = [p for p in parameters if p not in common]
     if layer.placement is None or not parameters:
         return
-    _have_run.add(layer)
+    _have_run.setdefault(layer, None)
     if isinstance(layer, ShardableLayer):
         _check_count(layer, parameters[0])
     needs_sync = layer.placement.replicas > 1 and any(p.requires_grad for p in parameters)
@@ -106,7 +119,7 @@ def _check(layer: ExpertLayer) -> None:
 
 def _check_count(layer: ExpertLayer, weight: Any) -> None:
     """A user's experts would index all experts' weights with this rank's numbers, unaware."""
-    count = len(layer.part.experts(layer.num_experts))
+    count = len(layer.shard.experts)
     if isinstance(layer.experts, nn.ModuleList) or count == layer.num_experts:
         return
     if weight.shape[:1] == (layer.num_experts,):
@@ -140,7 +153,7 @@ def _check_ddp(
 
 
 def _check_fsdp(layer: ExpertLayer, placement: Placement, expert: Any, needs_sync: bool) -> None:
-    module = local_modules(layer)[0]
+    module = layer.local_modules()[0]
     if is_fsdp_managed(module):
         mesh = expert.device_mesh.mesh.flatten().tolist() if is_dtensor(expert) else None
         own_unit = hasattr(module, "unshard") and mesh in (

@@ -1,0 +1,180 @@
+"""Dispatchers move tokens to the ranks that hold their slots, and move the results back.
+
+They know nothing of experts, slices, chunks or gradient scales. The exchange sees to those.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from moe_backends import Plan
+from moe_integrations.collectives.all_to_all import send_rows
+from moe_integrations.collectives.compression import Compression
+from moe_integrations.exchange.placement import Placement
+from moe_integrations.ops.tokens import combine, count, gather, sort
+
+# The columns of the counts that a rank tells each peer, for each chunk, in the handshake.
+TOKENS = 0  # The tokens for that peer,
+ASSIGNMENTS = 1  # and their assignments to its slots.
+NODE_TOKENS = 2  # With two levels: the tokens for the peer's node,
+RELAYED_TOKENS = 3  # and from here on, those for each rank of that node.
+
+
+class Route(NamedTuple):
+    """Where the tokens of one chunk go. A token is one row for each rank that it needs.
+
+    Attributes:
+        plan: the rows to send, sorted by rank. `plan.token_of_row()` gives their tokens.
+        send, receive: how many rows go to each rank, and how many come from it.
+        compression: if `exchange_dtype` is set, it has `encode(rows)` and `decode(sent, dtype)`.
+        relay: with two levels, `send` and `receive` within the node.
+    """
+
+    plan: Plan
+    send: list[int]
+    receive: list[int]
+    compression: Compression | None = None
+    relay: tuple[list[int], list[int]] | None = None
+
+
+class Dispatched(NamedTuple):
+    """The rows that have reached this rank.
+
+    Attributes:
+        x: the tokens [N, D].
+        ids: int64 [N, k], this rank's slots from 0, and -1 for an assignment to another rank.
+        weights: [N, k].
+        handle: whatever `combine` needs to take the results back.
+    """
+
+    x: Tensor
+    ids: Tensor
+    weights: Tensor
+    handle: Any = None
+
+
+class Dispatcher:
+    """The base of all dispatchers. Each sharded layer has one; see `shard_experts`.
+
+    Attributes:
+        slots: how many experts each rank holds.
+        rank, size: this rank's number in `group`, and how many ranks that has.
+    """
+
+    def __init__(
+        self, placement: Placement, slots: int, backend: str, kind: str = "exchange"
+    ) -> None:
+        self._placement, self._backend, self._kind = placement, backend, kind
+        ranks = placement.members(kind)
+        self.slots, self.rank, self.size = slots, ranks.index(placement.rank), len(ranks)
+
+    @property
+    def group(self) -> ProcessGroup:
+        """The ranks that exchange tokens with this one."""
+        return self._placement.group(self._kind)
+
+    def dispatch(
+        self, x: Tensor, ids: Tensor, weights: Tensor, route: Route
+    ) -> Callable[[], Dispatched]:
+        """Collective and differentiable. Sends off the tokens. Call the result to wait for them.
+
+        x is [T, D]; ids and weights are [T, k]. An id is `rank · slots + slot`, or -1 for none.
+        """
+        raise NotImplementedError
+
+    def combine(self, y: Tensor, handle: Any) -> Callable[[], Tensor]:
+        """Collective and differentiable. Sends back y [N, D_out], a row for each that arrived.
+
+        Call the result for [T, D_out], the sum of each token's rows.
+        """
+        raise NotImplementedError
+
+    def _plan(self, ids: Tensor) -> tuple[Plan, Tensor]:
+        """Before the handshake: the rows to send, and the counts [peer, column] to announce."""
+        ranks = (ids // self.slots).sort(dim=1).values
+        once = torch.cat([ranks[:, :1], ranks[:, 1:].where(ranks.diff(dim=1) > 0, -1)], dim=1)
+        plan = sort(once, self.size, None, self._backend)
+        return plan, torch.stack([plan.offsets.diff(), count(ranks.view(1, -1), self.size)[0]], 1)
+
+    def _route(self, plan: Plan, sent: Tensor, received: Tensor) -> Route:
+        """After the handshake, from the counts [peer, column] in both directions."""
+        send, receive = sent[:, TOKENS].tolist(), received[:, TOKENS].tolist()
+        return Route(plan._replace(order=plan.order[: sum(send)]), send, receive)
+
+
+class LocalDispatcher(Dispatcher):
+    """Every expert is on this rank."""
+
+    def dispatch(
+        self, x: Tensor, ids: Tensor, weights: Tensor, route: Route
+    ) -> Callable[[], Dispatched]:
+        return lambda: Dispatched(x, ids, weights)
+
+    def combine(self, y: Tensor, handle: None) -> Callable[[], Tensor]:
+        return lambda: y
+
+
+class AllToAllDispatcher(Dispatcher):
+    """A token travels once to each rank that it needs, in one message with its ids and weights."""
+
+    def dispatch(
+        self, x: Tensor, ids: Tensor, weights: Tensor, route: Route
+    ) -> Callable[[], Dispatched]:
+        choices = torch.cat([ids.to(weights.dtype), weights], dim=1)
+        rows = [gather(tensor, route.plan, self._backend) for tensor in (x, choices)]
+        wait = send_rows(rows, route.send, route.receive, self.group, route.compression)
+        return functools.partial(self._arrive, wait, route)
+
+    def _arrive(self, wait: Callable[[], tuple[Tensor, ...]], route: Route) -> Dispatched:
+        x, choices = wait()
+        ids, weights = choices.chunk(2, dim=1)
+        ids = ids.detach().long() - self.rank * self.slots
+        return Dispatched(x, ids.where(ids < self.slots, -1).clamp_(min=-1), weights, route)
+
+    def combine(self, y: Tensor, handle: Route) -> Callable[[], Tensor]:
+        wait = send_rows([y], handle.receive, handle.send, self.group, handle.compression)
+        return lambda: combine(wait()[0], handle.plan, backend=self._backend)
+
+
+class TwoLevelDispatcher(Dispatcher):
+    """A token crosses to each node once, to the rank in the same place there, which hands it on.
+
+    Only the slow step, between the nodes, runs in the background.
+    """
+
+    def __init__(self, placement: Placement, slots: int, backend: str) -> None:
+        super().__init__(placement, slots, backend)
+        self._within = AllToAllDispatcher(placement, slots, backend, "node")
+        self._between = AllToAllDispatcher(placement, slots * self._within.size, backend, "rail")
+
+    def dispatch(
+        self, x: Tensor, ids: Tensor, weights: Tensor, route: Route
+    ) -> Callable[[], Dispatched]:
+        return functools.partial(self._hand_on, self._between.dispatch(x, ids, weights, route))
+
+    def _hand_on(self, wait: Callable[[], Dispatched]) -> Dispatched:
+        x, ids, weights, between = wait()
+        (send, receive), (plan, _) = between.relay, self._within._plan(ids)
+        plan = plan._replace(order=plan.order[: sum(send)])
+        within = Route(plan, send, receive, between.compression)
+        return self._within.dispatch(x, ids, weights, within)()._replace(handle=(between, within))
+
+    def combine(self, y: Tensor, handle: tuple[Route, Route]) -> Callable[[], Tensor]:
+        between, within = handle
+        return self._between.combine(self._within.combine(y, within)(), between)
+
+    def _plan(self, ids: Tensor) -> tuple[Plan, Tensor]:
+        (plan, by_node), (_, by_rank) = self._between._plan(ids), super()._plan(ids)
+        of_node = torch.cat([by_node[:, :1], by_rank[:, TOKENS].view(len(by_node), -1)], dim=1)
+        return plan, torch.cat([by_rank, of_node.repeat_interleave(self._within.size, 0)], dim=1)
+
+    def _route(self, plan: Plan, sent: Tensor, received: Tensor) -> Route:
+        rail = slice(self._within.rank, None, self._within.size)
+        relayed = received[rail, RELAYED_TOKENS:].sum(0)
+        arriving = received[:, TOKENS].view(-1, self._within.size).sum(0)
+        route = super()._route(plan, sent[rail, NODE_TOKENS:], received[rail, NODE_TOKENS:])
+        return route._replace(relay=(relayed.tolist(), arriving.tolist()))
