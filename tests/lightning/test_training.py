@@ -324,7 +324,7 @@ def test_tensor_parallel_ranks_keep_equal_weights_when_their_gradients_round_dif
 
 def with_a_large_weight(rank):
     module = Module()
-    module.table = torch.nn.Parameter(torch.zeros(2**23), requires_grad=False)
+    module.table = torch.nn.Parameter(torch.ones(2**23), requires_grad=False)
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         trainer_for(2, max_steps=1).fit(module, loader(((4,), (3,)), rank))
     largest = max(event.nbytes() for event in profile.kineto_results.events())
