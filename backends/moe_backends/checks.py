@@ -48,7 +48,7 @@ def checked(interface: Callable[..., Any], method: Any) -> Callable[..., Any]:
         run = descriptor.__get__(backend)
         if backend._fronts[operator] is not front:  # An override has checked, and calls super().
             return run(*arguments, **named)
-        known = defaults | dict(zip(names, arguments, strict=False))
+        known = defaults | dict(zip(names, arguments))  # noqa: B905 (a keyword is slow)
         if named or len(known) < len(names):
             known = _bound(declared, run, arguments, named)
         first = check_signature(SIGNATURES[operator], known)
@@ -84,7 +84,7 @@ def check_signature(signature: Signature, known: dict[str, Any]) -> Any:
     """Adds the named sizes to `known`, which holds the arguments. Returns the first tensor."""
     first = device = None
     for rule in signature:
-        value = eval(rule.value, _HELPERS, known)
+        value = known[rule.name] if rule.name in known else eval(rule.value, _HELPERS, known)
         if isinstance(rule, Number):
             most = rule.most and eval(rule.most, _HELPERS, known)
             if value < rule.least or (most is not None and value > most):
@@ -97,17 +97,17 @@ def check_signature(signature: Signature, known: dict[str, Any]) -> Any:
                 first, device = value, value.device
             if len(shape := value.shape) != len(rule.shape):
                 raise _wrong_shape(rule, value, known)
-            for size, actual in zip(rule.shape, shape, strict=False):
+            for dim, size in enumerate(rule.shape):
                 if isinstance(size, str):
-                    wanted = known.setdefault(size, actual)
+                    wanted = known.setdefault(size, shape[dim])
                 else:
                     wanted = eval(size, _HELPERS, known)
-                if actual != wanted:
+                if shape[dim] != wanted:
                     raise _wrong_shape(rule, value, known)
             dtype = sum_dtype(first.dtype) if rule.dtype == "sums" else rule.dtype or first.dtype
             if value.dtype != dtype:
                 raise TypeError(f"{rule.name} has dtype {value.dtype}; it must be {dtype}")
-            if value.device != device:
+            if value is not first and value.device != device:
                 raise ValueError(f"{rule.name} is on {value.device}; it must be on {device}")
     return first
 

@@ -59,8 +59,11 @@ class CpuBackend(Backend):
 
     def call(self, function: str, *arguments: Any) -> None:
         """Runs a kernel. It gets the address of each tensor, or of a contiguous copy."""
-        held = [a.contiguous() if isinstance(a, Tensor) else a for a in arguments]
-        words = [a.data_ptr() if isinstance(a, Tensor) else a for a in held]
+        words, held = list(arguments), []
+        for place, argument in enumerate(arguments):
+            if isinstance(argument, Tensor):
+                held.append(tensor := argument.contiguous())
+                words[place] = tensor.data_ptr()
         if not (status := getattr(library.load(self.variant), function)(*words)):
             return
         if status == library.Status.OUT_OF_MEMORY:
