@@ -4,13 +4,14 @@ import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from moe_backends.registry import cached_select
 from moe_integrations.collectives.compression import Compression
 
 _TAG = 0x4D6F45  # Keeps our messages apart from a user's on the same group.
@@ -63,22 +64,30 @@ def in_graph(tensor: Tensor, wanted: bool) -> Tensor:
     return tensor.detach().requires_grad_() if wanted and not tensor.requires_grad else tensor
 
 
+class Route(NamedTuple):
+    """The rows of one all-to-all. In a dispatch, a token is one row for each rank that it needs."""
+
+    send: Sequence[int]  # How many rows go to each rank.
+    receive: Sequence[int]  # How many come from each rank.
+    plan: Any = None  # A `Plan` of the rows, sorted by rank; `token_of_row()` gives their tokens.
+    compression: Compression | None = None  # It has `encode(rows)` and `decode(sent, dtype)`.
+    backend: str = "auto"  # For the kernel that adds up a token's rows.
+    relay: Any = None  # With two levels: `send` and `receive` within the node.
+
+
 def send_rows(
-    tensors: Sequence[Tensor],
-    send: Sequence[int],
-    receive: Sequence[int],
-    group: ProcessGroup | None,
-    compression: Compression | None = None,
+    tensors: Sequence[Tensor], route: Route, group: ProcessGroup | None, homeward: bool = False
 ) -> Callable[[], tuple[Tensor, ...]]:
     """Collective. Starts a differentiable all-to-all. Call the result to wait for the rows.
 
-    Several tensors [N, width] travel as one message. Each must need a gradient on all ranks or on
-    none. The first, and its gradient, travel under `compression`.
+    Several tensors [N, width] travel as one message, and only the first is compressed. Each must
+    need a gradient on all ranks or on none. If the route has a plan, they hold tokens. `homeward`
+    rows take the route in reverse, and each token then gets the sum of its rows.
 
     Starting and waiting are two nodes of the graph. Backward meets them in the opposite order, so
     whatever overlaps the rows in forward overlaps their gradients too.
     """
-    channel = _Channel(send, receive, group, compression, [t.requires_grad for t in tensors])
+    channel = _Channel(route, group, homeward, [tensor.requires_grad for tensor in tensors])
     return functools.partial(_Wait.apply, channel, _Start.apply(channel, *tensors))
 
 
@@ -86,34 +95,39 @@ def send_rows(
 class _Channel:
     """What the two nodes share. It holds a buffer only while that is on its way."""
 
-    send: Sequence[int]
-    receive: Sequence[int]
+    route: Route
     group: ProcessGroup | None
-    compression: Compression | None
+    homeward: bool  # In forward. Gradients go the other way.
     need_grad: list[bool]
     pending: Any = None
 
-    def post(self, tensors: Sequence[Tensor | None], backward: bool) -> None:
+    def post(self, tensors: Sequence[Tensor | None], homeward: bool) -> None:
+        send, receive, plan, compression, *_ = self.route
         parts = {index: tensor for index, tensor in enumerate(tensors) if tensor is not None}
         dtypes = [None if tensor is None else tensor.dtype for tensor in tensors]
-        if self.compression is not None and 0 in parts:
-            parts[0] = self.compression.encode(parts[0])
-        rows, columns = (*parts.values(), None) if len(parts) == 1 else _packed(parts)
-        counts = (self.receive, self.send) if backward else (self.send, self.receive)
-        self.pending = *start_duplex(rows, *counts, self.group), columns, dtypes  # type: ignore[arg-type]
+        if compression is not None and 0 in parts:
+            parts[0] = compression.encode(parts[0])
+        rows, columns = (next(iter(parts.values())), None) if len(parts) == 1 else _packed(parts)
+        if plan is not None and not homeward:
+            rows = rows.index_select(0, plan.order // plan.top_k)
+        counts = (receive, send) if homeward else (send, receive)
+        self.pending = *start_duplex(rows, *counts, self.group), columns, dtypes, homeward
 
     def collect(self) -> tuple[Any, ...]:
-        (rows, works, columns, dtypes), self.pending = self.pending, None
+        (rows, works, columns, dtypes, homeward), self.pending = self.pending, None
+        _, _, plan, compression, backend, _ = self.route
         for work in works:
             work.wait()
-        if columns is None:  # The work may still hold the buffer itself.
-            parts = [None if dtype is None else rows.detach() for dtype in dtypes]
-        else:
-            parts = [None] * len(dtypes)
-            for index, (own, dtype) in columns.items():
-                parts[index] = rows[:, own].view(dtype).clone(memory_format=torch.contiguous_format)
-        if self.compression is not None and parts[0] is not None:
-            parts[0] = self.compression.decode(parts[0], dtypes[0])
+        parts = [
+            dtype and rows.detach() for dtype in dtypes
+        ]  # A work may still hold `rows` itself.
+        for index, (own, dtype) in (columns or {}).items():
+            parts[index] = rows[:, own].view(dtype).contiguous()
+        if compression is not None and parts[0] is not None:
+            parts[0] = compression.decode(parts[0], dtypes[0])
+        if plan is not None and homeward:
+            combine = cached_select(rows.device, backend).combine
+            parts = [part if part is None else combine(part, plan) for part in parts]
         return tuple(parts)
 
 
@@ -133,7 +147,7 @@ class _Start(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, channel: _Channel, *tensors: Tensor) -> Tensor:
         ctx.channel = channel
-        channel.post(tensors, backward=False)
+        channel.post(tensors, channel.homeward)
         return tensors[0].new_empty(0)
 
     @staticmethod
@@ -160,7 +174,9 @@ class _Wait(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[None, Tensor]:
         (ticket,), channel = ctx.saved_tensors, ctx.channel
         needed = zip(grads, channel.need_grad, strict=True)
-        channel.post([grad.detach() if need else None for grad, need in needed], backward=True)
+        channel.post(
+            [grad.detach() if need else None for grad, need in needed], not channel.homeward
+        )
         zero = torch.zeros_like(ticket)
         return None, _FirstOrder.apply(zero, ticket, *grads) if torch.is_grad_enabled() else zero
 

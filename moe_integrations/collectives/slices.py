@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from moe_integrations.collectives.all_to_all import send_rows
+from moe_integrations.collectives.all_to_all import Route, send_rows
 
 
 class Slices:
@@ -23,7 +23,7 @@ class Slices:
         """
         if not self._gathered:
             flat, ones = torch.cat([tensor.flatten() for tensor in tensors]), [1] * self.count
-            (received,) = send_rows([flat.expand(self.count, -1)], ones, ones, self.group)()
+            (received,) = send_rows([flat.expand(self.count, -1)], Route(ones, ones), self.group)()
             parts = received.split([tensor.numel() for tensor in tensors], dim=1)
             self._gathered = [
                 part.reshape(self.count, *tensor.shape)

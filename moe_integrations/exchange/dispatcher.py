@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
+from torch.nn import functional as F
 
 from moe_backends import Plan
-from moe_integrations.collectives.all_to_all import send_rows
-from moe_integrations.collectives.compression import Compression
+from moe_integrations.collectives.all_to_all import Route, send_rows
 from moe_integrations.exchange.placement import Placement
-from moe_integrations.ops.tokens import combine, count, gather, sort
+from moe_integrations.ops.tokens import count, sort
 
 # The columns of the counts that a rank tells each peer, for each chunk, in the handshake.
 TOKENS = 0  # The tokens for that peer,
@@ -24,45 +24,19 @@ NODE_TOKENS = 2  # With two levels: the tokens for the peer's node,
 RELAYED_TOKENS = 3  # and from here on, those for each rank of that node.
 
 
-class Route(NamedTuple):
-    """Where the tokens of one chunk go. A token is one row for each rank that it needs.
-
-    Attributes:
-        plan: the rows to send, sorted by rank. `plan.token_of_row()` gives their tokens.
-        send, receive: how many rows go to each rank, and how many come from it.
-        compression: if `exchange_dtype` is set, it has `encode(rows)` and `decode(sent, dtype)`.
-        relay: with two levels, `send` and `receive` within the node.
-    """
-
-    plan: Plan
-    send: list[int]
-    receive: list[int]
-    compression: Compression | None = None
-    relay: tuple[list[int], list[int]] | None = None
-
-
 class Dispatched(NamedTuple):
-    """The rows that have reached this rank.
+    """The rows that have reached this rank."""
 
-    Attributes:
-        x: the tokens [N, D].
-        ids: int64 [N, k], this rank's slots from 0, and -1 for an assignment to another rank.
-        weights: [N, k].
-        handle: whatever `combine` needs to take the results back.
-    """
-
-    x: Tensor
-    ids: Tensor
-    weights: Tensor
-    handle: Any = None
+    x: Tensor  # The tokens [N, D].
+    ids: Tensor  # int64 [N, k]: this rank's slots from 0, and -1 for those of other ranks.
+    weights: Tensor  # [N, k]
+    handle: Any = None  # Whatever `combine` needs to take the results back.
 
 
 class Dispatcher:
     """The base of all dispatchers. Each sharded layer has one; see `shard_experts`.
 
-    Attributes:
-        slots: how many experts each rank holds.
-        rank, size: this rank's number in `group`, and how many ranks that has.
+    Each of the `size` ranks of `group` holds `slots` experts, and this one is number `rank`.
     """
 
     def __init__(
@@ -103,7 +77,9 @@ class Dispatcher:
     def _route(self, plan: Plan, sent: Tensor, received: Tensor) -> Route:
         """After the handshake, from the counts [peer, column] in both directions."""
         send, receive = sent[:, TOKENS].tolist(), received[:, TOKENS].tolist()
-        return Route(plan._replace(order=plan.order[: sum(send)]), send, receive)
+        return Route(
+            send, receive, plan._replace(order=plan.order[: sum(send)]), backend=self._backend
+        )
 
 
 class LocalDispatcher(Dispatcher):
@@ -124,20 +100,24 @@ class AllToAllDispatcher(Dispatcher):
     def dispatch(
         self, x: Tensor, ids: Tensor, weights: Tensor, route: Route
     ) -> Callable[[], Dispatched]:
-        choices = torch.cat([ids.to(weights.dtype), weights], dim=1)
-        rows = [gather(tensor, route.plan, self._backend) for tensor in (x, choices)]
-        wait = send_rows(rows, route.send, route.receive, self.group, route.compression)
+        wait = send_rows((x, ids.int(), weights), route, self._placement.group(self._kind))
         return functools.partial(self._arrive, wait, route)
 
-    def _arrive(self, wait: Callable[[], tuple[Tensor, ...]], route: Route) -> Dispatched:
-        x, choices = wait()
-        ids, weights = choices.chunk(2, dim=1)
-        ids = ids.detach().long() - self.rank * self.slots
-        return Dispatched(x, ids.where(ids < self.slots, -1).clamp_(min=-1), weights, route)
-
     def combine(self, y: Tensor, handle: Route) -> Callable[[], Tensor]:
-        wait = send_rows([y], handle.receive, handle.send, self.group, handle.compression)
-        return lambda: combine(wait()[0], handle.plan, backend=self._backend)
+        wait = send_rows([y], handle, self._placement.group(self._kind), homeward=True)
+        return lambda: wait()[0]
+
+    def _arrive(self, wait: Callable[[], Any], route: Route) -> Dispatched:
+        x, ids, weights = wait()
+        own = _own_slots(self.rank, self.size, self.slots, ids.device)[ids]
+        return Dispatched(x, own, weights, route)
+
+
+@functools.cache
+def _own_slots(rank: int, size: int, slots: int, device: torch.device) -> Tensor:
+    """For each id, and last for -1: its slot on `rank`, or -1."""
+    around = rank * slots, (size - rank - 1) * slots + 1
+    return F.pad(torch.arange(slots, device=device), around, value=-1)
 
 
 class TwoLevelDispatcher(Dispatcher):
@@ -160,7 +140,7 @@ class TwoLevelDispatcher(Dispatcher):
         x, ids, weights, between = wait()
         (send, receive), (plan, _) = between.relay, self._within._plan(ids)
         plan = plan._replace(order=plan.order[: sum(send)])
-        within = Route(plan, send, receive, between.compression)
+        within = between._replace(send=send, receive=receive, plan=plan)
         return self._within.dispatch(x, ids, weights, within)()._replace(handle=(between, within))
 
     def combine(self, y: Tensor, handle: tuple[Route, Route]) -> Callable[[], Tensor]:

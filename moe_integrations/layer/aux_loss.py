@@ -99,8 +99,10 @@ def add_aux_loss(model: nn.Module, loss: Tensor, *, scale: float = 1.0) -> Tenso
         given = f"of shape {list(loss.shape)}" if isinstance(loss, Tensor) else repr(loss)
         raise ValueError(f"loss is {given}; it must be a tensor with one element")
     check_number("scale", scale)
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}; it must be an nn.Module")
     total, added = loss, []
-    layers = layers_in(model, BalancedLayer).values()
+    layers = [module for module in model.modules() if isinstance(module, BalancedLayer)]
     if in_transform() and any(layer.balance_weight or layer.z_weight for layer in layers):
         raise NotImplementedError(
             "add_aux_loss is called under torch.func or in forward mode, where an MoE layer has no "

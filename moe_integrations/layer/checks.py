@@ -1,5 +1,6 @@
 """The layer's checks of its input, routers and experts."""
 
+import inspect
 import warnings
 from typing import Any
 
@@ -72,6 +73,14 @@ def check_custom_experts(experts: nn.Module, num_experts: int, unused: dict[str,
             raise ValueError(f"{name} is {value!r}; with your own experts it has no use")
     if isinstance(experts, nn.ModuleList) and len(experts) != num_experts:
         raise ValueError(f"experts has {len(experts)} modules; it must have {num_experts}")
+
+
+def check_takes_ids(router: nn.Module) -> None:
+    if not isinstance(router, Router) and "ids" not in inspect.signature(router.forward).parameters:
+        raise ValueError(
+            "routing holds ids, but the router has no `ids` argument to weigh them; "
+            "give a whole Routing"
+        )
 
 
 def is_built_in(router: nn.Module) -> bool:

@@ -1,6 +1,5 @@
 """The MoE layer."""
 
-import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,9 +28,9 @@ from moe_integrations.routing.balance import Balance, Sums, z_loss
 from moe_integrations.routing.capacity import capacity, seats
 from moe_integrations.routing.choice import ExpertChoice
 from moe_integrations.routing.record import Routing, flattened, top_scores, with_ids
-from moe_integrations.routing.routers import Router
+from moe_integrations.routing.routers import CosineRouter, Router
 
-MAX_EXPERTS = 2**24  # Ids travel beside the routing weights, as fp32.
+MAX_EXPERTS = 2**24
 
 
 class MoE(BalancedLayer):
@@ -208,7 +207,8 @@ class MoE(BalancedLayer):
             raise
         real = None if mask is None else mask.flatten()
         mix = self.uncompiled_if_sharded(self._mix) if torch.compiler.is_compiling() else self._mix
-        y = mix(as_rows(x), real, with_ids(routing, kept), sums, router_index, chunks, slice_mode)
+        routing = routing if kept is routing.ids else with_ids(routing, kept)
+        y = mix(as_rows(x), real, routing, sums, router_index, chunks, slice_mode)
         return y.reshape(*x.shape[:-1], y.shape[1]) if x.ndim != 2 else y
 
     def _route(
@@ -221,45 +221,52 @@ class MoE(BalancedLayer):
         arguments: dict[str, Any],
     ) -> tuple[Routing, int]:
         """A routing with a row for each token and -1 for masked ones, and its k."""
-        routers = self.routers()
-        check_int("router_index", router_index, 0, len(routers) - 1)
-        router = routers[router_index]
-        k = self._k_of(given, router) if top_k is None else top_k
+        router = self.router
+        if router_index != 0 or isinstance(router, nn.ModuleList):
+            check_int("router_index", router_index, 0, len(self.routers()) - 1)
+            router = self.routers()[router_index]
+        k = self.top_k if top_k is None else top_k
         check_int("top_k", k, 1, self.num_experts)
-        if isinstance(given, Tensor):
-            if (
-                not isinstance(router, Router)
-                and "ids" not in inspect.signature(router.forward).parameters
-            ):
-                raise ValueError(
-                    "routing holds ids, but the router has no `ids` argument to weigh them; "
-                    "give a whole Routing"
-                )
-            given, arguments = None, arguments | {"ids": given}
-        if given is not None and (top_k is not None or arguments):
-            unused = list(arguments) or ["top_k"]
-            raise ValueError(f"routing is given, so no router runs; leave out {', '.join(unused)}")
-        routing = router(x, mask, k, **arguments) if given is None else given
-        routing = flattened(
-            routing, x, self.num_experts, given is None and checks.is_built_in(router)
-        )
-        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-            checks.warn_of_missing_losses(routing, self.balance_weight, self.z_weight)
+        if given is None:
+            routing = router(x, mask, k, **arguments)
+        else:
+            routing, k = self._replay(router, x, mask, top_k, given, arguments)
+        # Our own gate's output needs no check, unless a hook has put other tensors into it.
+        ours = given is None and type(router) in (Router, CosineRouter)
+        gates = getattr(routing, "gates", None) if ours else None
+        if gates is None or gates.ids is not routing.ids or gates.probs is not routing.probs:
+            trusted = given is None and checks.is_built_in(router)
+            routing = flattened(routing, x, self.num_experts, trusted)
+            if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+                checks.warn_of_missing_losses(routing, self.balance_weight, self.z_weight)
         if mask is not None:
             routing = with_ids(routing, routing.ids.where(mask.reshape(-1, 1), -1))
         return routing, k
 
-    def _k_of(self, given: Routing | Tensor | None, router: nn.Module) -> int:
+    def _replay(
+        self,
+        router: nn.Module,
+        x: Tensor,
+        mask: Tensor | None,
+        top_k: int | None,
+        given: Routing | Tensor,
+        arguments: dict[str, Any],
+    ) -> tuple[Routing, int]:
         """A replay has the k of its ids, unless those have a column for every expert to choose."""
-        if given is None:
-            return self.top_k
         if isinstance(given, Routing):
             ids, sparse = given.ids, given.max_assignments is not None
         else:
             ids, sparse = given, isinstance(getattr(router, "choice", None), ExpertChoice)
-        if sparse or not isinstance(ids, Tensor) or ids.ndim == 0:
-            return self.top_k
-        return min(max(ids.shape[-1], 1), self.num_experts)
+        k = top_k or self.top_k
+        if top_k is None and not sparse and isinstance(ids, Tensor) and ids.ndim:
+            k = min(max(ids.shape[-1], 1), self.num_experts)
+        if isinstance(given, Tensor):
+            checks.check_takes_ids(router)
+            return router(x, mask, k, **arguments | {"ids": given}), k
+        if top_k is not None or arguments:
+            unused = list(arguments) or ["top_k"]
+            raise ValueError(f"routing is given, so no router runs; leave out {', '.join(unused)}")
+        return given, k
 
     def _seat(self, routing: Routing, real: Tensor | None, k: int, factor: float | None) -> Tensor:
         """The ids, with -1 for those that find no seat."""

@@ -37,21 +37,14 @@ def skip_weight_checks(model: nn.Module) -> None:
         layer.checks_weights = False
 
 
-class _Watch:
-    passes = 0
-
-    def _is_due(self) -> bool:
-        self.passes += 1
-        return self.passes.bit_count() == 1
-
-
-class ExpertWatch(_Watch):
+class ExpertWatch:
     """Raises if ranks that hold different experts have come to hold the same weights.
 
     Weights that were the same when they were sharded or loaded, as after upcycling, may stay so.
     """
 
     def __init__(self) -> None:
+        self.passes = 0
         self.given: dict[str, int] = {}
         self._loading: set[str] = set()
 
@@ -76,7 +69,8 @@ class ExpertWatch(_Watch):
 
     def __call__(self, layer: Any) -> None:
         """Collective of the exchange, in each call with gradients."""
-        if not (layer.checks_weights and self._is_due()):
+        self.passes += layer.checks_weights
+        if not layer.checks_weights or self.passes.bit_count() != 1:
             return
         group = layer.placement.group("exchange")
         with failing_together(group):
@@ -142,16 +136,20 @@ def _require_independent_experts(layer: ShardableLayer) -> None:
         )
 
 
-class _CopyWatch(_Watch):
+class _CopyWatch:
     """A forward hook of DDP. It comes after the pass, so that a layer's own errors come first."""
 
+    passes = 0
+
     def __call__(self, ddp: DistributedDataParallel, *_: object) -> None:
-        look: Any = self._look
-        (torch.compiler.disable(look) if torch.compiler.is_compiling() else look)(ddp)
+        if torch.compiler.is_compiling():
+            torch.compiler.disable(self.__call__)(ddp)
+        elif torch.is_grad_enabled() and ddp.require_backward_grad_sync:
+            self.passes += 1
+            if self.passes.bit_count() == 1:
+                self._look(ddp)
 
     def _look(self, ddp: DistributedDataParallel) -> None:
-        if not (torch.is_grad_enabled() and ddp.require_backward_grad_sync and self._is_due()):
-            return
         if not all(layer.checks_weights for layer in layers_in(ddp, ShardableLayer).values()):
             return
         names = {id(parameter): name for name, parameter in ddp.module.named_parameters()}

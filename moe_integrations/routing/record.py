@@ -23,8 +23,6 @@ class Routing(NamedTuple):
 
 def with_ids(routing: Routing, ids: Tensor) -> Routing:
     """`routing` with some ids set to -1. Its `gates` stay valid: they count before any drop."""
-    if ids is routing.ids:
-        return routing
     _, *rest = routing  # torch 2.8 can compile neither `_replace` nor a slice.
     return Routing(ids, *rest)  # type: ignore[arg-type]
 
@@ -37,14 +35,10 @@ def top_scores(routing: Routing) -> Tensor:
 def flattened(routing: Routing, x: Tensor, experts: int, trusted: bool) -> Routing:
     """Checks a routing of x [..., D], and gives it one row for each token.
 
-    `trusted` says that a built-in router has just made it, from this call's tokens and mask.
+    `trusted` says that a built-in router has just made it, so its ids are in range.
     """
     if not isinstance(routing, Routing):
         raise TypeError(f"the routing is a {type(routing).__name__}; it must be a Routing")
-    gates = routing.gates if trusted else None
-    # A hook may have put other tensors in, and then the router's statistics are not theirs.
-    if gates is not None and gates.ids is routing.ids and gates.probs is routing.probs:
-        return routing
     if not isinstance(routing.ids, Tensor) or not isinstance(routing.weights, Tensor):
         raise TypeError(
             "routing.ids and routing.weights must be tensors; to replay ids, give them alone"

@@ -140,7 +140,7 @@ def all_to_all(
     if input_dim == output_dim or size_of(group) == 1:
         return (lambda: input) if background else input
     ones = [1] * size_of(group)
-    wait = rows.send_rows([_parts(input, output_dim, group)], ones, ones, group)
+    wait = rows.send_rows([_parts(input, output_dim, group)], rows.Route(ones, ones), group)
 
     def result() -> Tensor:
         return _joined(wait()[0], input_dim)

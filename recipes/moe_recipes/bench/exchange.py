@@ -14,7 +14,7 @@ from rich.table import Table
 from torch import Tensor
 
 from moe_integrations import MoE, add_aux_loss, init_distributed, shard_experts
-from moe_integrations.collectives.all_to_all import send_rows
+from moe_integrations.collectives.all_to_all import Route, send_rows
 from moe_recipes.bench.link import bytes_over_link, run_on, two_nodes
 from moe_recipes.bench.measure import fastest_seconds, warm_allocator
 from moe_recipes.bench.shapes import shape_of
@@ -62,8 +62,8 @@ def _times(whole: MoE, x: Tensor, rounds: int) -> dict[str, float]:
 
     def exchange() -> None:
         for _ in range(2):
-            there = send_rows([rows], send.tolist(), receive.tolist(), None)()
-            send_rows(there, receive.tolist(), send.tolist(), None)()
+            route = Route(send.tolist(), receive.tolist())
+            send_rows(send_rows([rows], route, None)(), route, None, homeward=True)()
         dist.barrier()
 
     steps: dict[str, Callable[[], object]] = {
