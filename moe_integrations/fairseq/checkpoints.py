@@ -9,12 +9,19 @@ from fairseq.models.ema import EMA
 from fairseq.trainer import Trainer
 
 from moe_integrations._patching import Stock, patch
+from moe_integrations._toolkit.layers import SHARD_KEY
+from moe_integrations._toolkit.training import (
+    TensorShard,
+    full_optimizer_state,
+    full_state_dict,
+    gathered_like,
+    held_experts,
+    own_optimizer_state,
+    own_state_dict,
+)
 from moe_integrations.fairseq.config import Refused
 from moe_integrations.fairseq.layer import moe_layers
 from moe_integrations.fairseq.training import compresses
-from moe_integrations.layer.base import SHARD_KEY
-from moe_integrations.parallel import state as whole
-from moe_integrations.parallel.tensors import TensorShard, held_experts
 
 KEY, VERSION = "moe_integrations", 1  # Our entry in a checkpoint's extra_state.
 _KEY_OF_THE_BRANCH = re.compile(r"\.moe_layer\.(gate\.wg|experts\.0)\.")
@@ -56,13 +63,13 @@ def gathered_state(trainer: Trainer, _: Stock) -> dict[str, Any]:
     state, model = own_state(trainer), trainer.get_model()
     if not has_state_on_all_ranks(trainer):
         return state
-    state["model"], extra = whole.full_state_dict(model), state["extra_state"]
+    state["model"], extra = full_state_dict(model), state["extra_state"]
     for key in ("ema", "ema_fp32_params"):
         if key in extra:
-            extra[key] = whole.gathered_like(model, extra[key])
+            extra[key] = gathered_like(model, extra[key])
     if "last_optimizer_state" in state:
         optimizer, held = trainer.optimizer.optimizer, _held_by_optimizer(trainer)
-        state["last_optimizer_state"] |= whole.full_optimizer_state(model, optimizer, held)
+        state["last_optimizer_state"] |= full_optimizer_state(model, optimizer, held)
     return state
 
 
@@ -77,12 +84,12 @@ def save_file(trainer: Trainer, stock: Stock, filename: str, extra_state: Any) -
 def load_own_moments(trainer: Trainer, _: object, stock: Stock, full: Any, *overrides: Any) -> None:
     """The optimizer's `load_state_dict`, which keeps this rank's part of the `full` state."""
     optimizer, held = trainer.optimizer.optimizer, _held_by_optimizer(trainer)
-    stock(whole.own_optimizer_state(trainer.get_model(), optimizer, full, held), *overrides)
+    stock(own_optimizer_state(trainer.get_model(), optimizer, full, held), *overrides)
 
 
 def load_own_average(ema: EMA, stock: Stock, state_dict: Any = None) -> None:
     sparse = state_dict and moe_layers(ema.model)
-    stock(whole.own_state_dict(ema.model, state_dict) if sparse else state_dict)
+    stock(own_state_dict(ema.model, state_dict) if sparse else state_dict)
 
 
 def build_ema(trainer: Trainer, stock: Stock) -> None:

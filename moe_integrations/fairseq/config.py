@@ -10,7 +10,7 @@ from fairseq.utils import safe_getattr
 from omegaconf import DictConfig
 
 from moe_backends import ACTIVATIONS
-from moe_integrations.exchange.options import LayoutOptions
+from moe_integrations._toolkit.layers import LayoutOptions
 
 
 class Refused(ValueError):

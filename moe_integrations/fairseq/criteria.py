@@ -13,10 +13,9 @@ from fairseq.logging import metrics
 from torch import Tensor, nn
 
 from moe_integrations._patching import Stock
-from moe_integrations.collectives.mirrored import sum_over_ranks
+from moe_integrations._toolkit.layers import add_aux_loss, routing_stats
+from moe_integrations._toolkit.ranks import sum_over_ranks
 from moe_integrations.fairseq.layer import MoELayer, moe_layers
-from moe_integrations.layer.aux_loss import add_aux_loss
-from moe_integrations.layer.observe import routing_stats
 
 Outputs = list[dict[str, Any]]
 

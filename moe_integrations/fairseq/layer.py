@@ -8,13 +8,20 @@ import torch
 from torch import Tensor, nn
 
 from moe_backends.gating import normalized
+from moe_integrations._toolkit.layers import (
+    CosineRouter,
+    ExpertChoice,
+    GroupLimited,
+    MoE,
+    Router,
+    Routing,
+    TopK,
+    count,
+    layers_in,
+    top_k,
+    with_ids,
+)
 from moe_integrations.fairseq.config import MoEConfig
-from moe_integrations.layer.base import layers_in
-from moe_integrations.layer.moe import MoE
-from moe_integrations.ops.tokens import count, top_k
-from moe_integrations.routing.choice import ExpertChoice, GroupLimited, TopK
-from moe_integrations.routing.record import Routing, with_ids
-from moe_integrations.routing.routers import CosineRouter, Router
 
 
 class MoELayer(MoE):

@@ -20,10 +20,10 @@ from torch import Tensor, nn
 
 from moe_backends._torch import PlainLoading
 from moe_integrations._patching import Around, Stock, patch
-from moe_integrations.collectives.groups import size_of
+from moe_integrations._toolkit.ranks import size_of
+from moe_integrations._toolkit.training import materialize
 from moe_integrations.fairseq.config import MoEConfig, Refused, flag, read_config
 from moe_integrations.fairseq.layer import MoELayer, tag_experts
-from moe_integrations.parallel.start import materialize
 
 _NOT_FOR_EXPERTS = ("base_layers", "quant_noise_pq", "scale_fc")
 _FUSED_ACTIVATIONS = {"relu": "relu", "gelu": "gelu", "swish": "silu"}

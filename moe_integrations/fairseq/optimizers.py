@@ -8,8 +8,8 @@ from fairseq.dataclass import FairseqDataclass
 from fairseq.optim import FairseqOptimizer, register_optimizer
 from omegaconf import II
 
+from moe_integrations._toolkit.training import OneBitAdam, OneBitLamb, ZeroOneAdam
 from moe_integrations.fairseq.config import Refused, option
-from moe_integrations.optim import OneBitAdam, OneBitLamb, ZeroOneAdam
 
 ONE_BIT_OPTIMIZERS = ("onebit_adam", "onebit_lamb", "zero_one_adam")
 

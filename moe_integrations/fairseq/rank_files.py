@@ -17,15 +17,14 @@ from fairseq.trainer import Trainer
 from omegaconf import OmegaConf
 
 from moe_integrations._patching import Stock, patch
-from moe_integrations.collectives.groups import from_every_rank
-from moe_integrations.experts.expert_map import Shard, ShardSpec
+from moe_integrations._toolkit.layers import SHARD_KEY, Shard, ShardSpec
+from moe_integrations._toolkit.ranks import from_every_rank
+from moe_integrations._toolkit.training import held_experts
 from moe_integrations.fairseq.checkpoints import KEY, own_state, read_one_file, trained
 from moe_integrations.fairseq.compat import load_plain_data
 from moe_integrations.fairseq.config import Refused
 from moe_integrations.fairseq.layer import moe_layers
 from moe_integrations.fairseq.training import is_sharded
-from moe_integrations.layer.base import SHARD_KEY
-from moe_integrations.parallel.tensors import held_experts
 
 _RANK = re.compile(r"-rank-\d+(?=\.pt$)")
 

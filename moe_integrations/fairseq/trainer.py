@@ -16,11 +16,11 @@ from fairseq.tasks import FairseqTask
 from fairseq.trainer import Trainer
 
 from moe_integrations._patching import Around, Stock, patch
+from moe_integrations._toolkit.layers import end_balance_step
 from moe_integrations.fairseq import checkpoints, compat, criteria, rank_files, refusals, training
 from moe_integrations.fairseq.checkpoints import has_our_state, has_state_on_all_ranks
 from moe_integrations.fairseq.layer import moe_layers
 from moe_integrations.fairseq.training import compresses, is_sharded
-from moe_integrations.layer.observe import end_balance_step
 
 # Starting the ranks, and setting up
 

@@ -13,16 +13,17 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from moe_integrations._patching import Around, Stock, patch
-from moe_integrations.collectives.groups import size_of
+from moe_integrations._toolkit.ranks import Layout, size_of
+from moe_integrations._toolkit.training import (
+    GradientSync,
+    filler_step,
+    materialize,
+    serve_experts,
+    shard_experts,
+)
 from moe_integrations.fairseq.config import MoEConfig, Refused
 from moe_integrations.fairseq.layer import moe_layers, tag_experts
 from moe_integrations.fairseq.optimizers import ONE_BIT_OPTIMIZERS
-from moe_integrations.parallel.gradients import GradientSync
-from moe_integrations.parallel.layout import Layout
-from moe_integrations.parallel.serve import serve_experts
-from moe_integrations.parallel.shard import shard_experts
-from moe_integrations.parallel.start import materialize
-from moe_integrations.parallel.uneven import filler_step
 
 
 def is_sharded(trainer: Trainer) -> bool:

@@ -5,11 +5,11 @@ Importing this registers `experts_implementation="moe_integrations"`, and the up
 
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
+from moe_integrations._toolkit.training import ADOPTERS
 from moe_integrations.huggingface.adopt import adopt
 from moe_integrations.huggingface.layer import IMPLEMENTATION, experts_forward
 from moe_integrations.huggingface.load import from_pretrained
 from moe_integrations.huggingface.upcycling import register_model_types, upcycle
-from moe_integrations.parallel.shard import ADOPTERS
 
 __all__ = ["from_pretrained", "upcycle"]
 

@@ -7,11 +7,11 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from moe_integrations._patching import Around, patch
-from moe_integrations.collectives.dtensors import is_dtensor
+from moe_integrations._toolkit.layers import ShardableLayer, layers_in
+from moe_integrations._toolkit.ranks import is_dtensor
 from moe_integrations.huggingface import aux_loss, lora, methods
 from moe_integrations.huggingface.experts import is_experts
 from moe_integrations.huggingface.layer import IMPLEMENTATION, ExpertsLayer, layer_of
-from moe_integrations.layer.base import ShardableLayer, layers_in
 
 
 def adopt(model: nn.Module) -> None:

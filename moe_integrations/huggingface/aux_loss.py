@@ -10,10 +10,9 @@ from torch import Tensor, nn
 from moe_backends._torch import hooks_of
 from moe_backends.records import widest_dtype
 from moe_integrations._patching import Around, Stock, patch
-from moe_integrations.collectives.mirrored import sum_over_ranks
-from moe_integrations.exchange.placement import Placement
-from moe_integrations.parallel.tensors import sharded_layers
-from moe_integrations.routing.balance import Balance
+from moe_integrations._toolkit.layers import Balance
+from moe_integrations._toolkit.ranks import Placement, sum_over_ranks
+from moe_integrations._toolkit.training import sharded_layers
 
 _FUNCTION = "load_balancing_loss_func"  # Each model's file has its own copy, under this name.
 _COVERED = "_balance_loss_covered_all_ranks"  # A call leaves this on the model, for its hook.

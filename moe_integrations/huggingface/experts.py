@@ -7,14 +7,17 @@ from torch import Tensor, nn
 
 from moe_backends import MLPParameters, Plan
 from moe_backends.records import parameters_as
-from moe_integrations.collectives.slices import Slices
-from moe_integrations.exchange.exchange import scale_gradient
-from moe_integrations.experts.expert_map import ShardSpec
-from moe_integrations.experts.mlp import for_slices, unfused_rows
+from moe_integrations._toolkit.layers import (
+    ShardSpec,
+    combine,
+    expert_mlp,
+    for_slices,
+    scale_gradient,
+    spelt_out,
+    unfused_rows,
+)
+from moe_integrations._toolkit.ranks import Slices
 from moe_integrations.huggingface.activations import fused_activation, warn_of_slow_path
-from moe_integrations.ops.expert_mlp import expert_mlp
-from moe_integrations.ops.library import spelt_out
-from moe_integrations.ops.tokens import combine
 
 
 def is_experts(module: nn.Module) -> bool:

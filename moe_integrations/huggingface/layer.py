@@ -10,14 +10,18 @@ from torch.nn.utils import parametrize
 
 from moe_backends._torch import child, in_reentrant_first_pass
 from moe_backends.records import as_dtype
-from moe_integrations.collectives.slices import Slices
-from moe_integrations.exchange.exchange import Exchange
-from moe_integrations.experts.expert_map import ShardSpec
+from moe_integrations._toolkit.layers import (
+    Exchange,
+    ShardableLayer,
+    ShardSpec,
+    autocast,
+    keep_own_shard,
+    mark_shard,
+    sort,
+)
+from moe_integrations._toolkit.ranks import Slices
+from moe_integrations._toolkit.training import GradientSync
 from moe_integrations.huggingface.experts import compute, parameters_of, slicing_of
-from moe_integrations.layer.base import ShardableLayer, keep_own_shard, mark_shard
-from moe_integrations.ops.library import autocast
-from moe_integrations.ops.tokens import sort
-from moe_integrations.parallel.gradients import GradientSync
 
 IMPLEMENTATION = "moe_integrations"
 

@@ -14,15 +14,16 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers import core_model_loading as loading
 
 from moe_integrations._patching import patch
-from moe_integrations.collectives.groups import failing_together
-from moe_integrations.experts.expert_map import Shard, ShardSpec
+from moe_integrations._toolkit.layers import SHARD_KEY, Shard, ShardSpec, layers_in
+from moe_integrations._toolkit.ranks import failing_together
+from moe_integrations._toolkit.training import (
+    held_experts,
+    model_state,
+    shard_experts,
+    trust_experts,
+)
 from moe_integrations.huggingface.adopt import require_experts
 from moe_integrations.huggingface.layer import IMPLEMENTATION, ExpertsLayer
-from moe_integrations.layer.base import SHARD_KEY, layers_in
-from moe_integrations.parallel.shard import shard_experts
-from moe_integrations.parallel.state import model_state
-from moe_integrations.parallel.tensors import held_experts
-from moe_integrations.parallel.watch import trust_experts
 
 _LAYOUT_OPTIONS = list(inspect.signature(shard_experts).parameters)[1:]
 

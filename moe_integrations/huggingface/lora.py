@@ -9,10 +9,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from moe_integrations._patching import Around, Stock, patch
-from moe_integrations.exchange.exchange import scale_gradient
-from moe_integrations.experts.expert_map import ShardSpec
+from moe_integrations._toolkit.layers import ShardSpec, scale_gradient
+from moe_integrations._toolkit.training import GradientSync
 from moe_integrations.huggingface.layer import ExpertsLayer
-from moe_integrations.parallel.gradients import GradientSync
 
 
 def adapters_in(model: nn.Module) -> list[Any]:

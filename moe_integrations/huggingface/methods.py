@@ -9,14 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from moe_integrations._patching import Stock, patch
-from moe_integrations.collectives.dtensors import distributed_like, is_dtensor, whole
-from moe_integrations.collectives.groups import failing_together
-from moe_integrations.experts.expert_map import Shard, ShardSpec
+from moe_integrations._toolkit.layers import SHARD_KEY, Shard, ShardSpec
+from moe_integrations._toolkit.ranks import distributed_like, failing_together, is_dtensor, whole
+from moe_integrations._toolkit.training import (
+    full_state_dict,
+    gathered_part,
+    held_experts,
+    model_state,
+    serve_experts,
+    sharded_layers,
+)
 from moe_integrations.huggingface.layer import layer_of
-from moe_integrations.layer.base import SHARD_KEY
-from moe_integrations.parallel.serve import serve_experts
-from moe_integrations.parallel.state import full_state_dict, gathered_part, model_state
-from moe_integrations.parallel.tensors import held_experts, sharded_layers
 
 
 def generate(model: Any, stock: Stock, *args: Any, **kwargs: Any) -> Any:

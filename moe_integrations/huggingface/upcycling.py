@@ -9,9 +9,8 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.activations import GELUActivation, SiLUActivation
 
-from moe_integrations.collectives.dtensors import is_dtensor
-from moe_integrations.layer.base import layers_in
-from moe_integrations.layer.moe import MoE
+from moe_integrations._toolkit.layers import MoE, layers_in
+from moe_integrations._toolkit.ranks import is_dtensor
 
 FORMAT = 1  # Of `config.upcycled`, and of the parameter names.
 _FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")

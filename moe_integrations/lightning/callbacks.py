@@ -11,12 +11,16 @@ from torch import Tensor, nn
 
 from moe_integrations._checks import check_int
 from moe_integrations._patching import patch
-from moe_integrations.layer.aux_loss import add_aux_loss, layers_under
-from moe_integrations.layer.base import layers_in
-from moe_integrations.layer.moe import MoE
-from moe_integrations.layer.observe import balance_on_step, last_aux_loss, routing_stats
-from moe_integrations.optim.base import replicas_agree
-from moe_integrations.parallel.fingerprint import find_wrong_weight
+from moe_integrations._toolkit.layers import (
+    MoE,
+    add_aux_loss,
+    balance_on_step,
+    last_aux_loss,
+    layers_in,
+    layers_under,
+    routing_stats,
+)
+from moe_integrations._toolkit.training import find_wrong_weight, replicas_agree
 
 _COLLAPSED_SHARE = 0.9  # Of all assignments, on the k busiest experts.
 _DEAD_AFTER = 20  # Assignments that an expert would have had at an even load.

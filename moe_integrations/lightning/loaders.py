@@ -7,8 +7,8 @@ from typing import Any
 from lightning.fabric.utilities.data import has_iterable_dataset, sized_len
 from torch.utils.data import DistributedSampler
 
-from moe_integrations.collectives.groups import from_every_rank, require_same
-from moe_integrations.parallel.uneven import in_step, lend
+from moe_integrations._toolkit.ranks import from_every_rank, require_same
+from moe_integrations._toolkit.training import in_step, lend
 
 
 class Filler:

@@ -16,15 +16,17 @@ from lightning.pytorch.callbacks import ProgressBar
 from moe_backends._torch import tree_leaves, tree_map_only
 from moe_backends.records import widest_dtype
 from moe_integrations._patching import patch
-from moe_integrations.collectives.groups import device_of, from_every_rank
-from moe_integrations.layer.aux_loss import weighted_later
+from moe_integrations._toolkit.layers import weighted_later
+from moe_integrations._toolkit.ranks import Layout, device_of, from_every_rank
+from moe_integrations._toolkit.training import (
+    filler_step,
+    find_wrong_weight,
+    replicas_agree,
+    rows_in,
+    serve_experts,
+)
 from moe_integrations.lightning.loaders import Filler
 from moe_integrations.lightning.metrics import StepLogs, metrics_of_any_ranks, metrics_unchanged
-from moe_integrations.optim.base import replicas_agree
-from moe_integrations.parallel.fingerprint import find_wrong_weight
-from moe_integrations.parallel.layout import Layout
-from moe_integrations.parallel.serve import serve_experts
-from moe_integrations.parallel.uneven import filler_step, rows_in
 
 _STAGES = ("train", "validation", "test")
 _UNEVEN_COMBINATION = (

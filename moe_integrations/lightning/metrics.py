@@ -18,7 +18,7 @@ from torchmetrics import Metric
 
 from moe_backends.records import widest_dtype
 from moe_integrations._patching import patch
-from moe_integrations.collectives.groups import from_every_rank
+from moe_integrations._toolkit.ranks import from_every_rank
 
 _LOG = inspect.signature(pl.LightningModule.log)
 _NOT_MERGED = ("rank_zero_only", "enable_graph", "sync_dist_group")  # These log at once.

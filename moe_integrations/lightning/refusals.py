@@ -15,11 +15,9 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.optim import LBFGS, Adafactor
 
-from moe_integrations.checkpoint.archives import as_plain_bytes
-from moe_integrations.layer.base import ShardableLayer, layers_in
-from moe_integrations.parallel.guards import refuse_mixing_optimizer
-from moe_integrations.parallel.state import parameters_of
-from moe_integrations.parallel.tensors import held_experts
+from moe_integrations._toolkit.layers import ShardableLayer, layers_in
+from moe_integrations._toolkit.storage import as_plain_bytes
+from moe_integrations._toolkit.training import held_experts, parameters_of, refuse_mixing_optimizer
 
 
 def refuse_what_cannot_work(trainer: Any, fsdp: bool, sharded_checkpoints: bool) -> None:

@@ -20,26 +20,47 @@ from moe_backends._torch import ignored_by_ddp, leave_scaling_to
 from moe_backends.records import widest_dtype
 from moe_integrations._checks import check_choice, check_int
 from moe_integrations._patching import patch
-from moe_integrations.checkpoint import load_checkpoint, save_checkpoint
-from moe_integrations.checkpoint.archives import allowing_harmless_classes, check_archive
-from moe_integrations.checkpoint.folder import Stored
-from moe_integrations.checkpoint.location import Location
-from moe_integrations.collectives.dtensors import is_dtensor, local
-from moe_integrations.collectives.groups import failing_together, from_every_rank, require_same
-from moe_integrations.exchange.options import LayoutOptions, takes_layout_options
-from moe_integrations.layer.aux_loss import weighted_later
+from moe_integrations._toolkit.layers import LayoutOptions, takes_layout_options, weighted_later
+from moe_integrations._toolkit.ranks import (
+    Layout,
+    failing_together,
+    from_every_rank,
+    is_dtensor,
+    local,
+    require_same,
+)
+from moe_integrations._toolkit.storage import (
+    Location,
+    Stored,
+    allowing_harmless_classes,
+    check_archive,
+    load_checkpoint,
+    save_checkpoint,
+)
+from moe_integrations._toolkit.training import (
+    CompressedOptimizer,
+    GradientSync,
+    checked_reduce_dtype,
+    clip_grad_norm_,
+    follower_of,
+    full_optimizer_state,
+    full_state_dict,
+    fully_shard_model,
+    materialize,
+    model_state,
+    own_optimizer_state,
+    own_state_dict,
+    parameters_of,
+    refuse_dtensors,
+    repair_averaging,
+    rows_in,
+    shard_experts,
+    wrap_in_ddp,
+)
 from moe_integrations.lightning.callbacks import AuxLoss
 from moe_integrations.lightning.loaders import evened, remove_padding
 from moe_integrations.lightning.lockstep import Lockstep
 from moe_integrations.lightning.refusals import refuse_optimizers, refuse_what_cannot_work
-from moe_integrations.optim.base import CompressedOptimizer
-from moe_integrations.parallel import state, wrap
-from moe_integrations.parallel.fsdp import repair_averaging
-from moe_integrations.parallel.gradients import GradientSync, clip_grad_norm_, follower_of
-from moe_integrations.parallel.layout import Layout
-from moe_integrations.parallel.shard import shard_experts
-from moe_integrations.parallel.start import materialize
-from moe_integrations.parallel.uneven import rows_in
 
 _FOLDER = "moe_sharded_checkpoint"  # In a loaded checkpoint: where its tensors are.
 
@@ -84,7 +105,7 @@ class MoEStrategy(DDPStrategy):
             unused := list(self._ddp_kwargs) + ["ddp_comm_hook"] * bool(self._ddp_comm_hook)
         ):
             raise ValueError(f"fsdp is True, so there is no DDP to take {unused}")
-        self._reduce_dtype = wrap.checked_reduce_dtype(reduce_dtype)
+        self._reduce_dtype = checked_reduce_dtype(reduce_dtype)
         if self._ddp_comm_hook is not None:
             check_choice("reduce_dtype, with a ddp_comm_hook,", reduce_dtype, [None])
         self._layout_options = options | {
@@ -171,14 +192,14 @@ class MoEStrategy(DDPStrategy):
     def configure_ddp(self) -> None:
         assert self.layout is not None
         if not self._fsdp:
-            wrap.refuse_dtensors(self._module)
-            wrap.wrap_in_ddp(
+            refuse_dtensors(self._module)
+            wrap_in_ddp(
                 self._module, self.layout, self._build_ddp, self._ddp_kwargs, self._reduce_dtype
             )
         elif not hasattr(self._module, "unshard"):
             from torch.distributed.fsdp import register_fsdp_forward_method  # Slow to import.
 
-            wrap.fully_shard_model(self._module, self.layout, self._mesh, {}, self._reduce_dtype)
+            fully_shard_model(self._module, self.layout, self._mesh, {}, self._reduce_dtype)
             register_fsdp_forward_method(self._module, "training_step")
         else:
             repair_averaging(self._module)
@@ -232,10 +253,10 @@ class MoEStrategy(DDPStrategy):
             GradientSync(self._module).spread_overflow(self.optimizers)
 
     def _clip_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
-        clip_grad_norm_(self._module, clip_val, parameters=state.parameters_of(optimizer))
+        clip_grad_norm_(self._module, clip_val, parameters=parameters_of(optimizer))
 
     def _clip_by_value(self, optimizer: Optimizer, clip_val: float) -> None:
-        for parameter in state.parameters_of(optimizer):
+        for parameter in parameters_of(optimizer):
             if parameter.grad is not None:
                 local(parameter.grad).clamp_(-clip_val, clip_val)
 
@@ -270,13 +291,13 @@ class MoEStrategy(DDPStrategy):
     # Checkpoints
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        full = {} if self._sharded_checkpoints else state.full_state_dict(self._module)
+        full = {} if self._sharded_checkpoints else full_state_dict(self._module)
         # `on_save_checkpoint` runs on every rank, and may look for the keys.
-        return full or dict.fromkeys(state.model_state(self._module), torch.empty(0))
+        return full or dict.fromkeys(model_state(self._module), torch.empty(0))
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         sharded = self._sharded_checkpoints
-        return {} if sharded else state.full_optimizer_state(self._module, optimizer)
+        return {} if sharded else full_optimizer_state(self._module, optimizer)
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
@@ -287,7 +308,7 @@ class MoEStrategy(DDPStrategy):
             save_checkpoint(self.broadcast(filepath), self._module, optimizers, extra=checkpoint)
             return
         for averaged in self._averaged_models():  # The callback has put one rank's part here.
-            checkpoint["state_dict"] = state.full_state_dict(averaged)
+            checkpoint["state_dict"] = full_state_dict(averaged)
         with failing_together(None):
             super().save_checkpoint(checkpoint, filepath, storage_options)
 
@@ -309,7 +330,7 @@ class MoEStrategy(DDPStrategy):
             check_choice("strict_loading, for a sharded checkpoint,", strict, [True])
             load_checkpoint(checkpoint[_FOLDER], self._module)
         else:
-            own = state.own_state_dict(self._module, checkpoint["state_dict"])
+            own = own_state_dict(self._module, checkpoint["state_dict"])
             super().load_model_state_dict({"state_dict": own}, strict)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
@@ -317,7 +338,7 @@ class MoEStrategy(DDPStrategy):
             load_checkpoint(checkpoint[_FOLDER], self._module, self.optimizers)
             return
         pairs = zip(self.optimizers, checkpoint["optimizer_states"], strict=True)
-        own = [state.own_optimizer_state(self._module, *pair) for pair in pairs]
+        own = [own_optimizer_state(self._module, *pair) for pair in pairs]
         super().load_optimizer_state_dict({"optimizer_states": own})
 
 
@@ -325,7 +346,7 @@ class _GatheringLauncher(_MultiProcessingLauncher):
     """The spawn and fork launchers hand rank 0's weights to the parent. This adds all experts."""
 
     def _collect_rank_zero_results(self, trainer: pl.Trainer, results: Any) -> Any:
-        full = state.full_state_dict(trainer.lightning_module)
+        full = full_state_dict(trainer.lightning_module)
         with patch(trainer.lightning_module, state_dict=lambda: full):
             return super()._collect_rank_zero_results(trainer, results)
 

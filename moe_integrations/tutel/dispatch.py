@@ -9,10 +9,8 @@ from torch import Tensor
 from torch.distributed import ProcessGroup, ReduceOp
 
 from moe_integrations._checks import check_int, check_number
-from moe_integrations.ops import tokens as ops
-from moe_integrations.routing.balance import Balance
-from moe_integrations.routing.capacity import seats
-from moe_integrations.routing.record import Routing
+from moe_integrations._toolkit import layers as toolkit
+from moe_integrations._toolkit.layers import Balance, Routing, seats
 from moe_integrations.tutel.net import simple_all_reduce
 
 __all__ = [
@@ -79,9 +77,9 @@ def extract_critical(
     check_int("alignment", alignment)
     check_number("capacity_factor", capacity_factor)
     (tokens, experts), k = scores.shape, min(top_k, scores.shape[1])
-    ids, weights = ops.route(scores, k, normalize=normalize_gate and k > 1)
+    ids, weights = toolkit.route(scores, k, normalize=normalize_gate and k > 1)
     places = seats(ids, experts, scores.amax(1) if batch_prioritized_routing else None, "auto")
-    counts = ops.count(ids.view(1, -1), experts)[0]
+    counts = toolkit.count(ids.view(1, -1), experts)[0]
     if inequivalent_tokens:
         tokens = most_over(group, tokens, scores.device)
     capacity = seat_limit(capacity_factor, k, tokens, experts, alignment)
@@ -120,12 +118,12 @@ class TutelMoeFastDispatcher:
         # Each seat is a group of its own, so the plan's rows are in the buffer's order.
         seat_ids = (ids.long() * self.capacity + places).where(seated, -1)
         seat_count = self.num_global_experts * self.capacity
-        seat_ids = ops.checked_ids(seat_ids, seat_count, "indices_ × capacity + locations_")
-        self._plan = ops.without_spare_rows(ops.sort(seat_ids, seat_count, None, "auto"))
+        seat_ids = toolkit.checked_ids(seat_ids, seat_count, "indices_ × capacity + locations_")
+        self._plan = toolkit.without_spare_rows(toolkit.sort(seat_ids, seat_count, None, "auto"))
         self._seat_of_row = seat_ids.flatten()[self._plan.order]
 
     def encode(self, data: Tensor) -> Tensor:
-        rows = ops.gather(data.reshape(-1, self.model_dim), self._plan, "auto")
+        rows = toolkit.gather(data.reshape(-1, self.model_dim), self._plan, "auto")
         if not self.is_postscore:
             rows = rows * self._weights.flatten()[self._plan.order, None]
         buffer = rows.new_zeros(self.num_global_experts * self.capacity, self.model_dim)
@@ -134,7 +132,7 @@ class TutelMoeFastDispatcher:
     def decode(self, data: Tensor) -> Tensor:
         rows = data.reshape(self.num_global_experts * self.capacity, -1)[self._seat_of_row]
         weights = self._weights if self.is_postscore else None
-        return ops.combine(rows, self._plan, weights).to(self.dtype)
+        return toolkit.combine(rows, self._plan, weights).to(self.dtype)
 
 
 fast_dispatcher = TutelMoeFastDispatcher

@@ -11,8 +11,8 @@ from torch.nn import functional as F
 
 from moe_backends import MLPParameters
 from moe_integrations._checks import check_int
-from moe_integrations.collectives.slices import Slices
-from moe_integrations.experts.mlp import MLP, for_slices
+from moe_integrations._toolkit.layers import MLP, for_slices
+from moe_integrations._toolkit.ranks import Slices
 
 __all__ = ["FusedExpertsNetwork", "LlamaFFNNetwork"]
 

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from moe_integrations._checks import check_int, check_number
-from moe_integrations.ops.gate import precise_linear
-from moe_integrations.routing.routers import cosine_logits
+from moe_integrations._toolkit.layers import cosine_logits, precise_linear
 
 __all__ = ["CosineTopKGate", "LinearTopKGate"]
 

@@ -14,23 +14,33 @@ from torch.distributed import ProcessGroup
 
 from moe_backends.records import sum_dtype
 from moe_integrations._checks import check_choice, check_int, check_number
-from moe_integrations.collectives.groups import from_every_rank, require_same, size_of
-from moe_integrations.exchange.exchange import Exchange
-from moe_integrations.exchange.handshake import Handshake
-from moe_integrations.exchange.options import MAX_CHUNKS, LayoutOptions, check_call_options
-from moe_integrations.exchange.placement import Placement
-from moe_integrations.experts.expert_map import ShardSpec
-from moe_integrations.experts.mlp import MLP
-from moe_integrations.layer.base import ExpertLayer
-from moe_integrations.ops import tokens as ops
-from moe_integrations.ops.library import autocast, autocast_dtype
-from moe_integrations.parallel.gradients import GradientSync
-from moe_integrations.parallel.guards import refuse_mixed_experts
-from moe_integrations.parallel.launch import local_size
-from moe_integrations.parallel.layout import node_size
-from moe_integrations.routing.capacity import seats
-from moe_integrations.routing.record import Routing, top_scores
-from moe_integrations.routing.routers import chance_of_choice, with_noise
+from moe_integrations._toolkit import layers as toolkit
+from moe_integrations._toolkit.layers import (
+    MAX_CHUNKS,
+    MLP,
+    Exchange,
+    ExpertLayer,
+    Handshake,
+    LayoutOptions,
+    Routing,
+    ShardSpec,
+    autocast,
+    autocast_dtype,
+    chance_of_choice,
+    check_call_options,
+    seats,
+    top_scores,
+    with_noise,
+)
+from moe_integrations._toolkit.ranks import (
+    Placement,
+    from_every_rank,
+    local_size,
+    node_size,
+    require_same,
+    size_of,
+)
+from moe_integrations._toolkit.training import GradientSync, refuse_mixed_experts
 from moe_integrations.tutel import options
 from moe_integrations.tutel.dispatch import local_loss, seat_limit
 from moe_integrations.tutel.experts import FusedExpertsNetwork, PaddedExperts
@@ -171,7 +181,7 @@ class MOELayer(ExpertLayer):
             self.report_error()
             raise
         ids = routing.ids
-        self.dispatch_count = ops.count(ids.view(1, -1), self.num_experts)[0]
+        self.dispatch_count = toolkit.count(ids.view(1, -1), self.num_experts)[0]
         if factor != 0:
             uneven = inequivalent_tokens and self.exchange
             tokens = uneven.most_tokens(x) if uneven else len(x)
@@ -205,7 +215,7 @@ class MOELayer(ExpertLayer):
         noise = gate.gate_noise / self.num_experts
         noisy = with_noise(logits, noise if self.training else 0)
         probs = noisy.softmax(1)
-        ids, weights = ops.route(probs, k, normalize=self.normalize_gate and k > 1)
+        ids, weights = toolkit.route(probs, k, normalize=self.normalize_gate and k > 1)
         # Tutel compares probabilities with a logit here, and its programs are tuned to that.
         load = None if self.is_gshard_loss else chance_of_choice(logits.softmax(1), noisy, k, noise)
         return Routing(ids, weights, probs, logits, load)

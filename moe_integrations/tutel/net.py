@@ -13,9 +13,8 @@ from torch import Tensor
 from torch.distributed import ProcessGroup, ReduceOp
 from torch.nn import functional as F
 
-from moe_integrations.collectives import all_to_all as rows
-from moe_integrations.collectives.groups import rank_in, size_of
-from moe_integrations.collectives.mirrored import mirrored
+from moe_integrations._toolkit import ranks as toolkit
+from moe_integrations._toolkit.ranks import mirrored, rank_in, size_of
 from moe_integrations.tutel.system import create_groups_from_world, create_standalone_group
 
 __all__ = [
@@ -78,7 +77,7 @@ def _joined(parts: Tensor, dim: int) -> Tensor:
 
 
 def _ragged(tensor: Tensor, send: Sequence[int], receive: Sequence[int], group: Group) -> Tensor:
-    return rows.all_to_all(tensor, send, receive, group) if size_of(group) > 1 else tensor
+    return toolkit.all_to_all(tensor, send, receive, group) if size_of(group) > 1 else tensor
 
 
 def simple_all_reduce(
@@ -106,7 +105,7 @@ def simple_all_to_all(input: Tensor, group: Group = None, background: bool = Fal
     if not background or len(counts) == 1:
         output = _ragged(input, counts, counts, group)
         return (output, lambda: None) if background else output
-    output, work = rows.start_all_to_all(input, counts, counts, group)
+    output, work = toolkit.start_all_to_all(input, counts, counts, group)
     return output, work.wait
 
 
@@ -140,7 +139,7 @@ def all_to_all(
     if input_dim == output_dim or size_of(group) == 1:
         return (lambda: input) if background else input
     ones = [1] * size_of(group)
-    wait = rows.send_rows([_parts(input, output_dim, group)], rows.Route(ones, ones), group)
+    wait = toolkit.send_rows([_parts(input, output_dim, group)], toolkit.Route(ones, ones), group)
 
     def result() -> Tensor:
         return _joined(wait()[0], input_dim)

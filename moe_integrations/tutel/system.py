@@ -16,13 +16,15 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from moe_integrations._checks import check_choice
-from moe_integrations.collectives.groups import device_of, rank_in, size_of
-from moe_integrations.exchange.placement import Placement
-from moe_integrations.parallel.launch import (
+from moe_integrations._toolkit.ranks import (
+    Placement,
     bind_to_numa_node,
+    device_of,
     init_distributed,
     launched_ranks,
     local_size,
+    rank_in,
+    size_of,
 )
 
 __all__ = [

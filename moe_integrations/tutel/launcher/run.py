@@ -6,7 +6,7 @@ MPI starts this once on each host, and it starts LOCAL_SIZE ranks there with tor
 import os
 import sys
 
-from moe_integrations.parallel.launch import launched_ranks
+from moe_integrations._toolkit.ranks import launched_ranks
 
 
 def main() -> None:

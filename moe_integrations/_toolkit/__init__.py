@@ -1,0 +1,1 @@
+"""All that adapters may use of the library. These modules only name it; they define nothing."""

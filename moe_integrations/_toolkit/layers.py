@@ -1,0 +1,52 @@
+"""For an adapter that builds a layer of experts, or reads one."""
+
+from moe_integrations.exchange.exchange import Exchange, scale_gradient
+from moe_integrations.exchange.handshake import Handshake
+from moe_integrations.exchange.options import (
+    MAX_CHUNKS,
+    LayoutOptions,
+    check_call_options,
+    takes_layout_options,
+)
+from moe_integrations.experts.expert_map import Shard, ShardSpec
+from moe_integrations.experts.mlp import MLP, for_slices, unfused_rows
+from moe_integrations.layer.aux_loss import add_aux_loss, layers_under, weighted_later
+from moe_integrations.layer.base import (
+    SHARD_KEY,
+    ExpertLayer,
+    ShardableLayer,
+    keep_own_shard,
+    layers_in,
+    mark_shard,
+)
+from moe_integrations.layer.moe import MoE
+from moe_integrations.layer.observe import (
+    balance_on_step,
+    end_balance_step,
+    last_aux_loss,
+    routing_stats,
+)
+from moe_integrations.ops.expert_mlp import expert_mlp
+from moe_integrations.ops.gate import precise_linear
+from moe_integrations.ops.library import autocast, autocast_dtype, spelt_out
+from moe_integrations.ops.tokens import (
+    checked_ids,
+    combine,
+    count,
+    gather,
+    route,
+    sort,
+    top_k,
+    without_spare_rows,
+)
+from moe_integrations.routing.balance import Balance
+from moe_integrations.routing.capacity import seats
+from moe_integrations.routing.choice import ExpertChoice, GroupLimited, TopK
+from moe_integrations.routing.record import Routing, top_scores, with_ids
+from moe_integrations.routing.routers import (
+    CosineRouter,
+    Router,
+    chance_of_choice,
+    cosine_logits,
+    with_noise,
+)
