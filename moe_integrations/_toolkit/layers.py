@@ -40,8 +40,7 @@ from moe_integrations.ops.tokens import (
     without_spare_rows,
 )
 from moe_integrations.routing.balance import Balance
-from moe_integrations.routing.capacity import seats
-from moe_integrations.routing.choice import ExpertChoice, GroupLimited, TopK
+from moe_integrations.routing.choice import ExpertChoice, GroupLimited, TopK, seats
 from moe_integrations.routing.record import Routing, top_scores, with_ids
 from moe_integrations.routing.routers import (
     CosineRouter,

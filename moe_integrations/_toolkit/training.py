@@ -2,7 +2,6 @@
 
 from moe_integrations.optim import OneBitAdam, OneBitLamb, ZeroOneAdam
 from moe_integrations.optim.base import CompressedOptimizer, replicas_agree
-from moe_integrations.parallel.fingerprint import find_wrong_weight
 from moe_integrations.parallel.fsdp import repair_averaging
 from moe_integrations.parallel.gradients import GradientSync, clip_grad_norm_, follower_of
 from moe_integrations.parallel.guards import refuse_mixed_experts, refuse_mixing_optimizer
@@ -21,7 +20,7 @@ from moe_integrations.parallel.state import (
 )
 from moe_integrations.parallel.tensors import TensorShard, held_experts, sharded_layers
 from moe_integrations.parallel.uneven import filler_step, in_step, lend, rows_in
-from moe_integrations.parallel.watch import trust_experts
+from moe_integrations.parallel.watch import find_wrong_weight, trust_experts
 from moe_integrations.parallel.wrap import (
     checked_reduce_dtype,
     fully_shard_model,

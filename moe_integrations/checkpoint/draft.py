@@ -20,7 +20,7 @@ from torch.distributed.checkpoint.api import CheckpointException
 from moe_backends._torch import fsspec_writer
 from moe_integrations.checkpoint import folder
 from moe_integrations.checkpoint.archives import as_plain_bytes
-from moe_integrations.checkpoint.blocks import Blocks, BlockSavePlanner, Checksums
+from moe_integrations.checkpoint.contents import Blocks, BlockSavePlanner, Checksums
 from moe_integrations.checkpoint.folder import LOCK, MANIFEST, METADATA, TENSORS
 from moe_integrations.checkpoint.location import Location
 

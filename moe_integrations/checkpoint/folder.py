@@ -27,7 +27,7 @@ from moe_integrations.checkpoint.archives import (
     checksum,
     from_plain_bytes,
 )
-from moe_integrations.checkpoint.blocks import Blocks, blocks_of
+from moe_integrations.checkpoint.contents import Blocks, blocks_of
 from moe_integrations.checkpoint.location import Location
 
 FORMAT, VERSION = "moe-integrations checkpoint", 2

@@ -9,8 +9,7 @@ from torch.optim import Optimizer
 
 from moe_backends._torch import EXTRA_STATE
 from moe_integrations.checkpoint.background import finish_background_save
-from moe_integrations.checkpoint.blocks import Blocks
-from moe_integrations.checkpoint.contents import Contents, Optimizers, state_key
+from moe_integrations.checkpoint.contents import Blocks, Contents, Optimizers, state_key
 from moe_integrations.checkpoint.folder import Stored
 from moe_integrations.collectives.groups import failing_together, from_every_rank
 from moe_integrations.layer.base import unwrapped

@@ -12,8 +12,7 @@ from torch.distributed import ProcessGroup
 
 from moe_integrations.checkpoint.archives import as_plain_bytes, from_plain_bytes
 from moe_integrations.checkpoint.background import finish_background_save, start
-from moe_integrations.checkpoint.blocks import Blocks, blocks_of
-from moe_integrations.checkpoint.contents import Contents, Optimizers, merged
+from moe_integrations.checkpoint.contents import Blocks, Contents, Optimizers, blocks_of, merged
 from moe_integrations.checkpoint.draft import commit, new_draft, write_blocks
 from moe_integrations.checkpoint.folder import MANIFEST
 from moe_integrations.checkpoint.location import Location

@@ -171,7 +171,7 @@ class Exchange:
             0 if serving else 2 if in_reentrant_first_pass() else int(with_grad),
             chunks or self.options.chunks or 1,
             SLICE_MODES.index(slice_mode or self.options.slice_mode or "auto"),
-            COMPRESSIONS.index(self.options.exchange_dtype),  # type: ignore[arg-type]
+            COMPRESSIONS.index(self.options.exchange_dtype),
             len(x),
             sum(parameter.numel() for parameter in parameters),
             with_grad and x.requires_grad,
@@ -235,7 +235,7 @@ class Exchange:
             sizes = [len(part) for part in slots.tensor_split(call.chunks)]
             parts = list(zip(*(tensor.split(sizes) for tensor in parts[0]), strict=True))
         plans, counts = zip(*(self.dispatcher._plan(part[1]) for part in parts), strict=True)
-        return [_Chunk(*part, plan) for part, plan in zip(parts, plans, strict=True)], list(counts)
+        return list(map(_Chunk, *zip(*parts, strict=True), plans)), list(counts)
 
     def _routed(
         self, layer: Experts, chunks: list[_Chunk], call: Call, agreement: Agreement

@@ -157,7 +157,8 @@ class Handshake:
             totals: Any = lambda: theirs.sum(0)  # noqa: E731
         else:
             totals = None if sums is None else self.start_sum(call, sums)
-        return Agreement(calls, *both[:, :, _FIELDS:].unflatten(2, (MAX_CHUNKS, -1)), totals)
+        sent, received = both[:, :, _FIELDS:].unflatten(2, (MAX_CHUNKS, -1))
+        return Agreement(calls, sent, received, totals)
 
     def fail(self, device: torch.device) -> None:
         """Makes the peers raise at their next handshake. It does not wait for them."""

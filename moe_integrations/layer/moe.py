@@ -25,8 +25,7 @@ from moe_integrations.layer.statistics import LastCall, StepCounts
 from moe_integrations.ops.library import autocast
 from moe_integrations.ops.tokens import as_rows
 from moe_integrations.routing.balance import Balance, Sums, z_loss
-from moe_integrations.routing.capacity import capacity, seats
-from moe_integrations.routing.choice import ExpertChoice
+from moe_integrations.routing.choice import ExpertChoice, capacity, seats
 from moe_integrations.routing.record import Routing, flattened, top_scores, with_ids
 from moe_integrations.routing.routers import CosineRouter, Router
 

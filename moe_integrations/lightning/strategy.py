@@ -20,6 +20,7 @@ from moe_backends._torch import ignored_by_ddp, leave_scaling_to
 from moe_backends.records import widest_dtype
 from moe_integrations._checks import check_choice, check_int
 from moe_integrations._patching import patch
+from moe_integrations._toolkit import storage, training
 from moe_integrations._toolkit.layers import LayoutOptions, takes_layout_options, weighted_later
 from moe_integrations._toolkit.ranks import (
     Layout,
@@ -28,34 +29,6 @@ from moe_integrations._toolkit.ranks import (
     is_dtensor,
     local,
     require_same,
-)
-from moe_integrations._toolkit.storage import (
-    Location,
-    Stored,
-    allowing_harmless_classes,
-    check_archive,
-    load_checkpoint,
-    save_checkpoint,
-)
-from moe_integrations._toolkit.training import (
-    CompressedOptimizer,
-    GradientSync,
-    checked_reduce_dtype,
-    clip_grad_norm_,
-    follower_of,
-    full_optimizer_state,
-    full_state_dict,
-    fully_shard_model,
-    materialize,
-    model_state,
-    own_optimizer_state,
-    own_state_dict,
-    parameters_of,
-    refuse_dtensors,
-    repair_averaging,
-    rows_in,
-    shard_experts,
-    wrap_in_ddp,
 )
 from moe_integrations.lightning.callbacks import AuxLoss
 from moe_integrations.lightning.loaders import evened, remove_padding
@@ -105,17 +78,17 @@ class MoEStrategy(DDPStrategy):
             unused := list(self._ddp_kwargs) + ["ddp_comm_hook"] * bool(self._ddp_comm_hook)
         ):
             raise ValueError(f"fsdp is True, so there is no DDP to take {unused}")
-        self._reduce_dtype = checked_reduce_dtype(reduce_dtype)
+        self._reduce_dtype = training.checked_reduce_dtype(reduce_dtype)
         if self._ddp_comm_hook is not None:
             check_choice("reduce_dtype, with a ddp_comm_hook,", reduce_dtype, [None])
-        self._layout_options = options | {
+        self._layout_options: dict[str, Any] = options | {
             "expert_parallel": expert_parallel,
             "expert_slices": expert_slices,
         }
         LayoutOptions(**self._layout_options)  # It checks them.
         self._fsdp, self._tensor_parallel = fsdp, tensor_parallel
         self._sharded_checkpoints = checkpoint == "sharded"
-        self._count, self._pad_samplers = count or rows_in, pad_samplers
+        self._count, self._pad_samplers = count or training.rows_in, pad_samplers
         self._mesh: DeviceMesh | None = None
         self._lockstep: Lockstep | None = None
         self._run: contextlib.ExitStack | None = None
@@ -158,8 +131,8 @@ class MoEStrategy(DDPStrategy):
         refuse_what_cannot_work(self._module.trainer, self._fsdp, self._sharded_checkpoints)
         mesh: dict[str, Any] = {"mesh": self._mesh, "tensor_parallel": "tp"} if self._mesh else {}
         for model in (*self._averaged_models(), self._module):
-            self.layout = shard_experts(model, **self._layout_options | mesh)
-        materialize(self._module, self.root_device, None)
+            self.layout = training.shard_experts(model, **self._layout_options | mesh)
+        training.materialize(self._module, self.root_device, None)
         assert self.layout is not None
         return self.layout
 
@@ -184,7 +157,7 @@ class MoEStrategy(DDPStrategy):
         super().setup(trainer)
         refuse_optimizers(trainer)
         for optimizer in self.optimizers:
-            if isinstance(optimizer, CompressedOptimizer) and self.model is not None:
+            if isinstance(optimizer, training.CompressedOptimizer) and self.model is not None:
                 optimizer._attach(self.model)
                 # Overflows are spread in `post_backward`, so Lightning may unscale and clip.
                 leave_scaling_to(optimizer, False)
@@ -192,17 +165,19 @@ class MoEStrategy(DDPStrategy):
     def configure_ddp(self) -> None:
         assert self.layout is not None
         if not self._fsdp:
-            refuse_dtensors(self._module)
-            wrap_in_ddp(
+            training.refuse_dtensors(self._module)
+            training.wrap_in_ddp(
                 self._module, self.layout, self._build_ddp, self._ddp_kwargs, self._reduce_dtype
             )
         elif not hasattr(self._module, "unshard"):
             from torch.distributed.fsdp import register_fsdp_forward_method  # Slow to import.
 
-            fully_shard_model(self._module, self.layout, self._mesh, {}, self._reduce_dtype)
+            training.fully_shard_model(
+                self._module, self.layout, self._mesh, {}, self._reduce_dtype
+            )
             register_fsdp_forward_method(self._module, "training_step")
         else:
-            repair_averaging(self._module)
+            training.repair_averaging(self._module)
 
     def _build_ddp(self, **options: Any) -> Any:
         with patch(self, _ddp_kwargs=options):
@@ -244,19 +219,25 @@ class MoEStrategy(DDPStrategy):
         super().pre_backward(closure_loss)
         # In manual optimisation Lightning arms DDP by hand, so the replicas' DDP needs that too.
         ddp, manual = self.model, not self._module.automatic_optimization
-        if manual and isinstance(ddp, DistributedDataParallel) and (replicas := follower_of(ddp)):
+        if (
+            manual
+            and isinstance(ddp, DistributedDataParallel)
+            and (replicas := training.follower_of(ddp))
+        ):
             replicas.require_backward_grad_sync = ddp.require_backward_grad_sync
             prepare_for_backward(replicas, closure_loss)
 
     def post_backward(self, closure_loss: Tensor) -> None:
         if getattr(self.precision_plugin, "scaler", None) is not None:
-            GradientSync(self._module).spread_overflow(self.optimizers)
+            training.GradientSync(self._module).spread_overflow(self.optimizers)
 
     def _clip_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
-        clip_grad_norm_(self._module, clip_val, parameters=parameters_of(optimizer))
+        training.clip_grad_norm_(
+            self._module, clip_val, parameters=training.parameters_of(optimizer)
+        )
 
     def _clip_by_value(self, optimizer: Optimizer, clip_val: float) -> None:
-        for parameter in parameters_of(optimizer):
+        for parameter in training.parameters_of(optimizer):
             if parameter.grad is not None:
                 local(parameter.grad).clamp_(-clip_val, clip_val)
 
@@ -291,13 +272,13 @@ class MoEStrategy(DDPStrategy):
     # Checkpoints
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        full = {} if self._sharded_checkpoints else full_state_dict(self._module)
+        full = {} if self._sharded_checkpoints else training.full_state_dict(self._module)
         # `on_save_checkpoint` runs on every rank, and may look for the keys.
-        return full or dict.fromkeys(model_state(self._module), torch.empty(0))
+        return full or dict.fromkeys(training.model_state(self._module), torch.empty(0))
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         sharded = self._sharded_checkpoints
-        return {} if sharded else full_optimizer_state(self._module, optimizer)
+        return {} if sharded else training.full_optimizer_state(self._module, optimizer)
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
@@ -305,10 +286,12 @@ class MoEStrategy(DDPStrategy):
         if self._sharded_checkpoints:
             check_choice("storage_options, for a sharded checkpoint,", storage_options, [None])
             optimizers = self.optimizers if "optimizer_states" in checkpoint else []
-            save_checkpoint(self.broadcast(filepath), self._module, optimizers, extra=checkpoint)
+            storage.save_checkpoint(
+                self.broadcast(filepath), self._module, optimizers, extra=checkpoint
+            )
             return
         for averaged in self._averaged_models():  # The callback has put one rank's part here.
-            checkpoint["state_dict"] = full_state_dict(averaged)
+            checkpoint["state_dict"] = training.full_state_dict(averaged)
         with failing_together(None):
             super().save_checkpoint(checkpoint, filepath, storage_options)
 
@@ -317,28 +300,29 @@ class MoEStrategy(DDPStrategy):
     ) -> dict[str, Any]:
         with failing_together(None):
             if not str(checkpoint_path).startswith(("http://", "https://")):  # Else a download.
-                if (place := Location.of(checkpoint_path)).is_dir():
-                    return Stored(checkpoint_path).manifest["extra"] | {_FOLDER: checkpoint_path}
+                if (place := storage.Location.of(checkpoint_path)).is_dir():
+                    extra = storage.Stored(checkpoint_path).manifest["extra"]
+                    return extra | {_FOLDER: checkpoint_path}
                 if self.is_global_zero and place.is_file():
-                    check_archive(place)
-            with allowing_harmless_classes():
+                    storage.check_archive(place)
+            with storage.allowing_harmless_classes():
                 return super().load_checkpoint(checkpoint_path, weights_only is not False)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         self._shard()
         if _FOLDER in checkpoint:
             check_choice("strict_loading, for a sharded checkpoint,", strict, [True])
-            load_checkpoint(checkpoint[_FOLDER], self._module)
+            storage.load_checkpoint(checkpoint[_FOLDER], self._module)
         else:
-            own = own_state_dict(self._module, checkpoint["state_dict"])
+            own = training.own_state_dict(self._module, checkpoint["state_dict"])
             super().load_model_state_dict({"state_dict": own}, strict)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         if _FOLDER in checkpoint:
-            load_checkpoint(checkpoint[_FOLDER], self._module, self.optimizers)
+            storage.load_checkpoint(checkpoint[_FOLDER], self._module, self.optimizers)
             return
         pairs = zip(self.optimizers, checkpoint["optimizer_states"], strict=True)
-        own = [own_optimizer_state(self._module, *pair) for pair in pairs]
+        own = [training.own_optimizer_state(self._module, *pair) for pair in pairs]
         super().load_optimizer_state_dict({"optimizer_states": own})
 
 
@@ -346,7 +330,7 @@ class _GatheringLauncher(_MultiProcessingLauncher):
     """The spawn and fork launchers hand rank 0's weights to the parent. This adds all experts."""
 
     def _collect_rank_zero_results(self, trainer: pl.Trainer, results: Any) -> Any:
-        full = full_state_dict(trainer.lightning_module)
+        full = training.full_state_dict(trainer.lightning_module)
         with patch(trainer.lightning_module, state_dict=lambda: full):
             return super()._collect_rank_zero_results(trainer, results)
 

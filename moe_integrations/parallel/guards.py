@@ -1,7 +1,10 @@
 """Keeps DDP, FSDP2 and optimizers from treating different experts as copies of each other."""
 
+import contextlib
 import functools
+import warnings
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -24,7 +27,6 @@ from moe_integrations.exchange.placement import Placement
 from moe_integrations.layer import old_pickles
 from moe_integrations.layer.base import ExpertLayer, ShardableLayer
 from moe_integrations.parallel.gradients import follower_of
-from moe_integrations.parallel.join import warn_of_join
 from moe_integrations.parallel.state import parameters_of
 from moe_integrations.parallel.tensors import held_experts
 from moe_integrations.parallel.watch import watch_copies
@@ -32,6 +34,10 @@ from moe_integrations.parallel.watch import watch_copies
 _checked: "weakref.WeakKeyDictionary[Any, weakref.WeakSet[Any]]" = weakref.WeakKeyDictionary()
 # For each layer that has run: its wrappers and weights, as they were when they last passed.
 _have_run: "weakref.WeakKeyDictionary[ExpertLayer, Any]" = weakref.WeakKeyDictionary()
+_JOIN_ADVICE = (
+    "DDP's join() cannot run the experts of a rank that is out of batches. "
+    "Use moe_integrations.EvenBatches(loader, model)"
+)
 
 
 def hide_experts_from_ddp(model: nn.Module) -> None:
@@ -171,3 +177,42 @@ def _check_fsdp(layer: ExpertLayer, placement: Placement, expert: Any, needs_syn
             f"FSDP2 {fault}. Build the model again, and call "
             "layout.fully_shard_experts(model) before fully_shard(model)"
         )
+
+
+def refuse_uneven_join(ddp: DistributedDataParallel) -> None:
+    """From now on `ddp.join()` raises on every rank once one of them is out of batches."""
+    vars(ddp)["join"] = _Join(ddp)
+
+
+def warn_of_join(ddp: DistributedDataParallel) -> None:
+    """For a `Join` that was made another way. With even batches it is right."""
+    if is_joining(ddp):
+        warnings.warn(
+            f"Ranks with more batches than others will hang. {_JOIN_ADVICE}.", stacklevel=2
+        )
+
+
+class _Join:
+    """It holds `ddp` weakly. In a cycle, a dropped wrapper would keep its buckets and hooks."""
+
+    def __init__(self, ddp: DistributedDataParallel) -> None:
+        self._ddp: Any = weakref.ref(ddp)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Join, (self._ddp(),)
+
+    @contextlib.contextmanager
+    def __call__(
+        self,
+        divide_by_initial_world_size: bool = True,
+        enable: bool = True,
+        throw_on_early_termination: bool = False,
+    ) -> Iterator[None]:
+        ddp = self._ddp()
+        try:
+            with type(ddp).join(ddp, divide_by_initial_world_size, enable, True):
+                yield
+        except RuntimeError as error:
+            if throw_on_early_termination or "exhausted" not in str(error):
+                raise
+            raise ValueError(_JOIN_ADVICE) from error

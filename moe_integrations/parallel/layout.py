@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
 
 from moe_integrations.exchange.placement import Placement
-from moe_integrations.parallel import fsdp, join, watch
+from moe_integrations.parallel import fsdp, guards, watch
 from moe_integrations.parallel.gradients import GradientSync
 
 
@@ -34,7 +34,7 @@ class Layout(Placement):
         """Makes the replicas of the experts average their gradients whenever `ddp` does."""
         GradientSync(ddp, self).average_replicas_with(ddp)
         watch.watch_copies(ddp)
-        join.refuse_uneven_join(ddp)
+        guards.refuse_uneven_join(ddp)
 
     def fully_shard_experts(self, model: nn.Module, **options: Any) -> None:
         """FSDP2 for the experts, over their replicas. Call it before `fully_shard(model)`."""

@@ -5,6 +5,8 @@ A look reads every weight and waits for the device, so only the passes 1, 2, 4, 
 
 import functools
 import warnings
+from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -14,18 +16,20 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils.parametrize import ParametrizationList
 
 from moe_backends._torch import comm_hooks_of, ddp_parameters, hooks_of
-from moe_integrations.collectives.dtensors import local
+from moe_integrations.collectives.dtensors import is_dtensor, local
 from moe_integrations.collectives.groups import failing_together, from_every_rank
 from moe_integrations.collectives.half import half_hook
 from moe_integrations.experts.builtin import has_values
 from moe_integrations.layer.base import ShardableLayer, layers_in
 from moe_integrations.parallel.facts import require_same_trained
-from moe_integrations.parallel.fingerprint import fingerprints
 from moe_integrations.parallel.gradients import follower_of
-from moe_integrations.parallel.tensors import require_plain_experts
+from moe_integrations.parallel.tensors import held_experts, require_plain_experts
 
 _IF_MEANT = "If it is meant, call moe_integrations.skip_weight_checks(model)"
 _PASSES_TO_PART = 8  # By then, experts that started equal have met different tokens.
+_PIECE = 2**20  # A sum copies its terms to int64, so a tensor goes in pieces.
+_FEWEST_PIECES = 4  # A single sum would now and then be the same for different weights.
+_INTEGERS = {1: torch.uint8, 2: torch.int16}
 
 
 def skip_weight_checks(model: nn.Module) -> None:
@@ -187,3 +191,35 @@ def _require_copies(ddp: DistributedDataParallel, weights: dict[str, Any]) -> No
                 "clip_grad_norm_ sees only this rank's experts; use that of moe_integrations. "
                 f"{_IF_MEANT}"
             )
+
+
+def fingerprints(tensors: Iterable[Tensor]) -> list[int]:
+    """A hash of the bits that this rank holds of each tensor. It waits for the device."""
+    return [hash(tuple(sums.tolist())) for sums in list(map(_sums, tensors))]
+
+
+def find_wrong_weight(model: nn.Module, with_experts: bool) -> str | None:
+    """Collective. Describes a parameter whose copies differ, or whose experts are all the same."""
+    held, own = held_experts(model), {}
+    for name, p in model.named_parameters():
+        if not is_dtensor(p) and p.numel() and (with_experts or id(p) not in held):
+            # Zeros have no fingerprint, since a bias may well be zero in every expert.
+            shard = held[id(p)].shard.marker if id(p) in held else None
+            own[name] = shard, fingerprints([p])[0] if p.any() else None
+    found: dict[str, set[Any]] = defaultdict(set)
+    for theirs in from_every_rank(own, None):
+        for name, pair in theirs.items():
+            found[name].add(pair)
+    for name, pairs in found.items():
+        shards, prints = map(set, zip(*pairs, strict=True))
+        if len(pairs) > len(shards):
+            return f"{name} differs between ranks that should hold copies"
+        if len(shards) > 1 and len(prints) == 1 and None not in prints:
+            return f"{name} is the same on ranks that should hold different experts"
+    return None
+
+
+def _sums(tensor: Tensor) -> Tensor:
+    bits = local(tensor).flatten().view(_INTEGERS.get(tensor.element_size(), torch.int32))
+    pieces = bits.tensor_split(max(len(bits) // _PIECE, _FEWEST_PIECES))
+    return torch.stack([piece.sum() for piece in pieces])

@@ -18,14 +18,13 @@ from moe_integrations.collectives.groups import default_device_type, device_of, 
 from moe_integrations.collectives.half import HALF_DTYPES, HalfHookState, half_hook
 from moe_integrations.layer.base import ShardableLayer, layers_in
 from moe_integrations.parallel.facts import require_same_trained
-from moe_integrations.parallel.fsdp import repair_averaging
+from moe_integrations.parallel.fsdp import make_units, repair_averaging
 from moe_integrations.parallel.gradients import follower_of
 from moe_integrations.parallel.layout import Layout
 from moe_integrations.parallel.shard import shard_experts
 from moe_integrations.parallel.start import copy_from_rank0, materialize
 from moe_integrations.parallel.state import own_state_dict
 from moe_integrations.parallel.tensors import held_experts
-from moe_integrations.parallel.units import make_units
 
 
 def parallelize(

@@ -97,4 +97,4 @@ def waits_in_each_step(rank):
 def test_an_ordinary_step_waits_only_for_the_header():
     *_, third, fourth, fifth = run_ranks(2, waits_in_each_step)[0]
     assert third == fifth == ["moe_integrations.exchange.handshake"]
-    assert "moe_integrations.parallel.fingerprint" in fourth
+    assert "moe_integrations.parallel.watch" in fourth

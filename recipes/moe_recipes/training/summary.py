@@ -45,7 +45,7 @@ def count_parameters(model: torch.nn.Module) -> int:
     """Those of one process, however the experts are sharded."""
     held = held_experts(model)
     return sum(
-        math.prod(held[id(p)].known_cut(name).shape if id(p) in held else p.shape)
+        math.prod(held[id(p)].known_spec(name).shape if id(p) in held else p.shape)
         for name, p in model.named_parameters()
     )
 
