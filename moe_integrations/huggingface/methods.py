@@ -144,11 +144,12 @@ def text_and_vision_forward(
     Its own forward skips the latter in a batch of text. If another rank needs them, this one calls
     them with no tokens.
     """
-    layers, kinds = sharded_layers(block.vision_moe), moe_mm_token_type_ids
-    if not layers:
+    exchange = next((layer.exchange for layer, _ in sharded_layers(block.vision_moe)), None)
+    kinds = moe_mm_token_type_ids
+    if exchange is None:
         return stock(hidden_states, kinds)
     has_images = kinds is not None and bool(kinds.any())
-    any_has_images = layers[0][0].exchange.most_tokens(hidden_states.new_empty(int(has_images)))
+    any_has_images = exchange.most_tokens(hidden_states.new_empty(int(has_images)))
     y, logits = stock(hidden_states, kinds)
     if any_has_images and not has_images:
         y = y + block.vision_moe(hidden_states.flatten()[:0])[0].sum()

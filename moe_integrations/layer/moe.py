@@ -89,9 +89,9 @@ class MoE(BalancedLayer):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(model_dim, num_experts, weigh_input, backend)
         check_int("model_dim", model_dim)
         check_int("num_experts", num_experts, 1, MAX_EXPERTS)
+        super().__init__(model_dim, num_experts, weigh_input, backend)
         check_int("top_k", top_k, 1, num_experts)
         check_int("output_dim", model_dim if output_dim is None else output_dim)
         check_int("shared_hidden_dim", shared_hidden_dim, 0)
