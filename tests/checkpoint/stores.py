@@ -3,7 +3,9 @@
 import contextlib
 import os
 import resource
+import sys
 from pathlib import Path
+from unittest import mock
 
 import fsspec
 from fsspec.implementations.dirfs import DirFileSystem
@@ -16,7 +18,9 @@ def full_disk(room):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
     try:
-        yield
+        # An import in the block would leave a cut-off .pyc, which breaks every later import.
+        with mock.patch.object(sys, "dont_write_bytecode", True):
+            yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
