@@ -14,13 +14,10 @@ import torch
 from torch import Tensor
 
 from moe_backends._torch import assert_on_device
-from moe_backends.activations import halves_of
 from moe_backends.records import Plan, sum_dtype
 from moe_backends.signatures import SIGNATURES, Array, Number, Signature
 
 Method = TypeVar("Method", bound=Callable[..., Any])
-
-_HELPERS = {"halves_of": halves_of}  # What the expressions in a signature may call.
 
 
 class BadIndex(ValueError):
@@ -84,9 +81,11 @@ def check_signature(signature: Signature, known: dict[str, Any]) -> Any:
     """Adds the named sizes to `known`, which holds the arguments. Returns the first tensor."""
     first = device = None
     for rule in signature:
-        value = known[rule.name] if rule.name in known else eval(rule.value, _HELPERS, known)
+        value = known[rule.parameter]
+        value = getattr(value, rule.field) if rule.field else value
         if isinstance(rule, Number):
-            most = rule.most and eval(rule.most, _HELPERS, known)
+            known[rule.name] = value
+            most = rule.most(known) if callable(rule.most) else rule.most and known[rule.most]
             if value < rule.least or (most is not None and value > most):
                 wanted = (
                     f"at least {rule.least}" if most is None else f"from {rule.least} to {most}"
@@ -98,10 +97,7 @@ def check_signature(signature: Signature, known: dict[str, Any]) -> Any:
             if len(shape := value.shape) != len(rule.shape):
                 raise _wrong_shape(rule, value, known)
             for dim, size in enumerate(rule.shape):
-                if isinstance(size, str):
-                    wanted = known.setdefault(size, shape[dim])
-                else:
-                    wanted = eval(size, _HELPERS, known)
+                wanted = size(known) if callable(size) else known.setdefault(size, shape[dim])
                 if shape[dim] != wanted:
                     raise _wrong_shape(rule, value, known)
             dtype = sum_dtype(first.dtype) if rule.dtype == "sums" else rule.dtype or first.dtype
@@ -113,9 +109,7 @@ def check_signature(signature: Signature, known: dict[str, Any]) -> Any:
 
 
 def _wrong_shape(rule: Array, tensor: Tensor, known: dict[str, Any]) -> ValueError:
-    sizes = [
-        known.get(s, "any") if isinstance(s, str) else eval(s, _HELPERS, known) for s in rule.shape
-    ]
+    sizes = [size(known) if callable(size) else known.get(size, "any") for size in rule.shape]
     wanted = ", ".join(map(str, sizes))
     return ValueError(f"{rule.name} has shape {list(tensor.shape)}; it must be [{wanted}]")
 
@@ -134,6 +128,14 @@ def check_range(name: str, values: Tensor, low: int, high: int) -> None:
     least, most = values.aminmax()
     if (worst := int(least)) < low or (worst := int(most)) >= high:
         raise ValueError(f"{name} holds {worst}; its values must be from {low} to {high - 1}")
+
+
+def trimmed(plan: Plan, rows: int) -> Plan:
+    """A plan with a row for every assignment, cut down to `rows`, which must hold the live ones."""
+    if rows == plan.order.shape[0]:
+        return plan
+    check_range("the count of live ids", plan.offsets[-1:], 0, rows + 1)
+    return plan._replace(order=plan.order[:rows].clone())
 
 
 def check_ids(ids: Tensor, groups: int) -> None:

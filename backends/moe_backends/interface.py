@@ -112,7 +112,7 @@ class Backend:
 
     def sort(self, ids: Tensor, groups: int, rows: int) -> Plan:
         """Sorts int64 ids [T, k] in [-1, groups) into `rows` rows, a bound on the live ids."""
-        return self._trimmed(reference.sort(ids, groups), rows)
+        return checks.trimmed(reference.sort(ids, groups), rows)
 
     def seats(self, ids: Tensor, groups: int) -> Tensor:
         """ids [T, k] -> [T, k]: each assignment's place in its group's queue, from 0.
@@ -242,14 +242,6 @@ class Backend:
     def dequantize_rows(self, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
         """uint8 codes [N, D], scales [N] -> [N, D] of `dtype`: code · scale, taken in float32."""
         return reference.dequantize_rows(codes, scales, dtype)
-
-    @staticmethod
-    def _trimmed(plan: Plan, rows: int) -> Plan:
-        """Cuts a plan with a row for every assignment down to `rows`."""
-        if rows == plan.order.shape[0]:
-            return plan
-        checks.check_range("the count of live ids", plan.offsets[-1:], 0, rows + 1)
-        return plan._replace(order=plan.order[:rows].clone())
 
 
 def _put_checks_in_front(cls: type[Backend]) -> None:

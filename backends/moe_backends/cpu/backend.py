@@ -120,7 +120,7 @@ class CpuBackend(Backend):
             return super().sort(ids, groups, rows)
         plan = Plan(ids.new_empty(ids.numel()), ids.new_empty(groups + 1), *ids.shape)
         self.call("moe_sort", ids, ids.numel(), groups, plan.order, plan.offsets)
-        return plan if rows == ids.numel() else self._trimmed(plan, rows)
+        return plan if rows == ids.numel() else checks.trimmed(plan, rows)
 
     def gather(self, x: Tensor, plan: Plan) -> Tensor:
         if not x.is_cpu:

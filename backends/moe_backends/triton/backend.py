@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from moe_backends import checks
 from moe_backends.records import (
     FP8,
     GateGradients,
@@ -58,7 +59,7 @@ class TritonBackend(Family):
     def sort(self, ids: Tensor, groups: int, rows: int) -> Plan:
         if groups > dispatch.MAX_GROUPS:
             return super().sort(ids, groups, rows)
-        return self._trimmed(dispatch.sort(self.architecture(ids.device), ids, groups), rows)
+        return checks.trimmed(dispatch.sort(self.architecture(ids.device), ids, groups), rows)
 
     def seats(self, ids: Tensor, groups: int) -> Tensor:
         if groups > dispatch.MAX_GROUPS:
