@@ -97,8 +97,8 @@ def check_signature(signature: Signature, known: dict[str, Any]) -> Any:
             if len(shape := value.shape) != len(rule.shape):
                 raise _wrong_shape(rule, value, known)
             for dim, size in enumerate(rule.shape):
-                wanted = size(known) if callable(size) else known.setdefault(size, shape[dim])
-                if shape[dim] != wanted:
+                length = size(known) if callable(size) else known.setdefault(size, shape[dim])
+                if shape[dim] != length:
                     raise _wrong_shape(rule, value, known)
             dtype = sum_dtype(first.dtype) if rule.dtype == "sums" else rule.dtype or first.dtype
             if value.dtype != dtype:
