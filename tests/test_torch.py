@@ -97,6 +97,7 @@ def noted(x):
 def test_a_plain_call_is_in_no_pass(mode):
     with mode():
         noted(torch.ones(1, requires_grad=True))
+        assert _torch.in_inference() == (mode is not torch.enable_grad)
     assert passes.pop() == set()
 
 

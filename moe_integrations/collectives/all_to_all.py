@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from moe_backends.registry import cached_select
 from moe_integrations.collectives.compression import Compression
+from moe_integrations.ops.tokens import combine
 
 _TAG = 0x4D6F45  # Keeps our messages apart from a user's on the same group.
 _ALIGNMENT = 8  # Bytes. Each tensor's part of a packed row can then be viewed in its own dtype.
@@ -126,8 +126,7 @@ class _Channel:
         if compression is not None and parts[0] is not None:
             parts[0] = compression.decode(parts[0], dtypes[0])
         if plan is not None and homeward:
-            combine = cached_select(rows.device, backend).combine
-            parts = [part if part is None else combine(part, plan) for part in parts]
+            parts = [p if p is None else combine(p, plan, backend=backend) for p in parts]
         return tuple(parts)
 
 

@@ -25,6 +25,7 @@ from moe_integrations.exchange.dispatcher import (
 from moe_integrations.exchange.handshake import (
     COMPRESSIONS,
     DTYPES,
+    REENTRANT,
     Agreement,
     BackwardHandshake,
     Call,
@@ -63,7 +64,7 @@ class _Chunk(NamedTuple):
     x: Tensor
     slots: Tensor
     weights: Tensor
-    route: Any = None
+    route: Any = None  # Before the handshake, only its plan.
     rows: int | None = None  # A bound on the assignments that it brings to this rank.
 
 
@@ -158,26 +159,27 @@ class Exchange:
         parameters = list(layer.experts.parameters())
         return Call(
             Status.CALLING,
-            serving,
-            self.model,
-            self.deep_copies,
-            self.layer,
-            layer.adapters_in_use,
-            layer.num_experts,
-            x.shape[1],
-            weights.shape[1],
-            DTYPES.index(x.dtype),
-            DTYPES.index(autocast_dtype(x.device)),
-            0 if serving else 2 if in_reentrant_first_pass() else int(with_grad),
-            chunks or self.options.chunks or 1,
-            SLICE_MODES.index(slice_mode or self.options.slice_mode or "auto"),
-            COMPRESSIONS.index(self.options.exchange_dtype),
-            len(x),
-            sum(parameter.numel() for parameter in parameters),
-            with_grad and x.requires_grad,
-            with_grad and weights.requires_grad,
-            with_grad and any(parameter.requires_grad for parameter in parameters),
-            next(_serials),
+            inside_serve_experts=serving,
+            model=self.model,
+            deep_copies=self.deep_copies,
+            layer=self.layer,
+            adapters=layer.adapters_in_use,
+            num_experts=layer.num_experts,
+            expert_map=hash(layer.expert_map),
+            model_dim=x.shape[1],
+            top_k=weights.shape[1],
+            dtype=DTYPES.index(x.dtype),
+            autocast=DTYPES.index(autocast_dtype(x.device)),
+            gradients=0 if serving else REENTRANT if in_reentrant_first_pass() else with_grad,
+            chunks=chunks or self.options.chunks or 1,
+            slice_mode=SLICE_MODES.index(slice_mode or self.options.slice_mode or "auto"),
+            exchange_dtype=COMPRESSIONS.index(self.options.exchange_dtype),
+            tokens=len(x),
+            expert_elements=sum(parameter.numel() for parameter in parameters),
+            x_needs_grad=with_grad and x.requires_grad,
+            weights_need_grad=with_grad and weights.requires_grad,
+            experts_need_grad=with_grad and any(p.requires_grad for p in parameters),
+            serial=next(_serials),
         )
 
     def _across_ranks(
@@ -269,6 +271,7 @@ class Exchange:
             x, weights = scale_gradient(x, 1 / scale), scale_gradient(weights, 1 / scale)
             y = in_graph(layer.run_experts(x, slots, weights, chunk.rows, slices), backward)
             returns.append(self.dispatcher.combine(scale_gradient(y, scale), handle))
+            del x, weights, y  # Or the last chunk's rows would stay while the results travel.
         results = [wait() for wait in returns]
         return results[0] if len(results) == 1 else torch.cat(results), other
 
@@ -284,7 +287,7 @@ def scale_gradient(tensor: Tensor, factor: float) -> Tensor:
 def _choose_slices(placement: Placement, shard: Shard, call: Call, agreement: Agreement) -> Any:
     """Whether ranks gather each other's slices, or send them tokens. None if there are no slices.
 
-    The counts were taken for tokens that go to every slice. It drops those that then stay away.
+    The agreement's counts assume that tokens go to every slice. If they do not, it corrects them.
     """
     if shard.slices == 1:
         return None

@@ -30,6 +30,7 @@ from moe_integrations.exchange.placement import Placement
 DTYPES = (None, torch.float32, torch.bfloat16, torch.float16, torch.float64)
 COMPRESSIONS = (None, *EXCHANGE_DTYPES)
 GRAD_MODES = ("off", "on", "left to a reentrant checkpoint")
+REENTRANT = 2
 
 
 class Status(IntEnum):
@@ -49,6 +50,7 @@ class Call(NamedTuple):
     layer: int = 0
     adapters: int = 0
     num_experts: int = 0
+    expert_map: int = 0  # Its hash.
     model_dim: int = 0
     top_k: int = 0
     dtype: int = 0

@@ -81,5 +81,6 @@ def takes_layout_options(function: Callable[..., Result]) -> Callable[..., Resul
 
     own = signature.parameters.values()
     shown = [new for old in own for new in (added if old.name == "options" else [old])]
+    call.__annotations__ = function.__annotations__ | {new.name: new.annotation for new in added}
     call.__signature__ = signature.replace(parameters=shown)  # type: ignore[attr-defined]
     return call

@@ -60,10 +60,9 @@ class ExpertMap:
     slices: int = 1
 
     def __post_init__(self) -> None:
-        experts = sorted(itertools.chain(*self.table))
-        if experts != list(range(len(self.table) * len(self.table[0]))) or (
-            len(set(map(len, self.table))) > 1
-        ):
+        object.__setattr__(self, "table", table := tuple(map(tuple, self.table)))
+        experts, widths = sorted(itertools.chain(*table)), set(map(len, table))
+        if experts != list(range(len(experts))) or len(widths) != 1:
             raise ValueError("An expert map must hold each expert once, and equally many in a row")
 
     @staticmethod

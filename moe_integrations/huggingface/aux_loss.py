@@ -21,12 +21,12 @@ _COVERED = "_balance_loss_covered_all_ranks"  # A call leaves this on the model,
 def cover_all_ranks(model: nn.Module) -> None:
     """From now on the model's balance loss counts all ranks' tokens. It is safe to repeat."""
     if _homes_of_loss(model):
-        patch(model, forward=Around(_forward))
+        patch(model, forward=Around(forward))
     if _warn_of_one_rank not in hooks_of(model):
         model.register_forward_hook(_warn_of_one_rank)
 
 
-def _forward(model: nn.Module, stock: Stock, *args: Any, **kwargs: Any) -> Any:
+def forward(model: nn.Module, stock: Stock, *args: Any, **kwargs: Any) -> Any:
     """Without gradients the loss stays this rank's, as an `MoE`'s does."""
     sharded: list[Any] = sharded_layers(model) if torch.is_grad_enabled() else []
     if not sharded:

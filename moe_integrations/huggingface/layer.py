@@ -90,7 +90,7 @@ class ExpertsLayer(ShardableLayer):
         self.show_full_shapes()
         self.experts.register_forward_pre_hook(_require_our_implementation)
         self.experts.register_state_dict_post_hook(_mark_shard)
-        self.experts.register_load_state_dict_pre_hook(_keep_own_shard)
+        self.experts.register_load_state_dict_pre_hook(_keep_own_part)
 
     def show_full_shapes(self) -> None:
         """PEFT sizes an adapter by this attribute, which it knows from DeepSpeed's shards."""
@@ -129,5 +129,5 @@ def _mark_shard(experts: Any, *arguments: Any) -> None:
     mark_shard(experts.moe_layer, *arguments)
 
 
-def _keep_own_shard(experts: Any, *arguments: Any) -> None:
+def _keep_own_part(experts: Any, *arguments: Any) -> None:
     keep_own_shard(experts.moe_layer, *arguments, within="")

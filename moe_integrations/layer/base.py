@@ -42,7 +42,7 @@ class ExpertLayer(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if "cuts" in state:
-            old_pickles.upgrade(self)
+            old_pickles.upgrade(self, ExpertLayer.connect)  # A subclass has its hooks already.
 
     def connect(self, exchange: Exchange, specs: dict[str, ShardSpec]) -> None:
         """Makes this a sharded layer. The caller cuts the experts' tensors down to its shard."""

@@ -234,7 +234,7 @@ class MoE(BalancedLayer):
         ours = given is None and type(router) in (Router, CosineRouter)
         gates = getattr(routing, "gates", None) if ours else None
         if gates is None or gates.ids is not routing.ids or gates.probs is not routing.probs:
-            trusted = given is None and checks.is_built_in(router)
+            trusted = not isinstance(given, Routing) and checks.is_built_in(router)
             routing = flattened(routing, x, self.num_experts, trusted)
             if torch.is_grad_enabled() and not torch.compiler.is_compiling():
                 checks.warn_of_missing_losses(routing, self.balance_weight, self.z_weight)

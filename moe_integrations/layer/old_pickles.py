@@ -26,7 +26,7 @@ def alias(old_module: str, **names: object) -> None:
     vars(sys.modules.setdefault(name, ModuleType(name))).update(names)
 
 
-def upgrade(layer: Any) -> None:
+def upgrade(layer: Any, connect: Any) -> None:
     old, specs = vars(layer).pop("exchange"), vars(layer).pop("cuts")
     for module in (layer, layer.experts):
         if vars(module).pop("part", None):
@@ -35,7 +35,8 @@ def upgrade(layer: Any) -> None:
     layer.specs = {}
     if hasattr(old, "placement"):
         options = LayoutOptions(**old.transport._asdict())
-        layer.connect(Exchange(Handshake(old.placement), options, old.grad_scale, old.layer), specs)
+        exchange = Exchange(Handshake(old.placement), options, old.grad_scale, old.layer)
+        connect(layer, exchange, specs)
 
 
 alias("exchange.local", Exchange=Fields, Transport=Transport)

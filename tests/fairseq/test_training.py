@@ -120,8 +120,9 @@ def test_an_overflow_in_one_ranks_experts_skips_the_step_on_all(pairs, tmp_path,
 
 
 @pytest.mark.slow
-def test_sqrt_world_size_scales_only_the_experts_step(trained):
-    step = "--max-update 1 --clip-norm 0"
+@pytest.mark.parametrize("layout", ["", "--moe-expert-parallel 1"])
+def test_sqrt_world_size_scales_only_the_experts_step(trained, layout):
+    step = f"--max-update 1 --clip-norm 0 {layout}"
     start, plain, rooted = (
         load(trained(f"{step} {flags}", 2)[0])["model"]
         for flags in ("--lr 1e-30", "", "--moe-normalize-expert-grad sqrt_world_size")

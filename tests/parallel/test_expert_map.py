@@ -69,6 +69,10 @@ def of_any_kind(rank, kind):
     assert_same(full_state_dict(layer), {} if rank else other)
     with pytest.raises(ValueError, match="were saved as the shard"):
         in_order.load_state_dict(layer.state_dict())
+    if rank:
+        in_order.follow(layer.expert_map)
+    with pytest.raises(ValueError, match=r"disagree on the MoE layer's call \(expert_map\)"):
+        in_order(tokens(9, 0))
 
 
 @pytest.mark.parametrize("kind", KINDS)
