@@ -7,15 +7,18 @@ import torch
 from torch import Tensor, nn
 
 from moe_backends._torch import inside_compiled
+from moe_integrations.collectives.dtensors import is_dtensor
 from moe_integrations.collectives.groups import device_of
 from moe_integrations.collectives.slices import Slices
 from moe_integrations.exchange.exchange import Exchange
+from moe_integrations.exchange.handshake import DTYPES
 from moe_integrations.exchange.placement import Placement
 from moe_integrations.experts.builtin import RoutedExperts
 from moe_integrations.experts.custom import run_on_rows
 from moe_integrations.experts.expert_map import ExpertMap, Shard, ShardSpec
 from moe_integrations.experts.mlp import MLP
 from moe_integrations.layer import old_pickles
+from moe_integrations.ops.library import autocast_dtype
 from moe_integrations.ops.tokens import sort
 
 Layer = TypeVar("Layer", bound=nn.Module)
@@ -116,6 +119,34 @@ class ShardableLayer(ExpertLayer):
     def common_parameters(self) -> list[nn.Parameter]:
         """Those that the experts compute with, but that stay whole, like dense weights."""
         return []
+
+
+def check_input(x: Tensor, mask: Tensor | None, model_dim: int, experts: nn.Module) -> None:
+    if not isinstance(x, Tensor) or x.dtype not in DTYPES:
+        given = x.dtype if isinstance(x, Tensor) else type(x).__name__
+        raise TypeError(f"x is a {given}; it must be a tensor of one of {list(DTYPES[1:])}")
+    if x.ndim == 0 or x.shape[-1] != model_dim:
+        raise ValueError(f"x has shape {list(x.shape)}; it must be [..., {model_dim}]")
+    if isinstance(experts, RoutedExperts):
+        weight = experts.w_in
+        if x.device != weight.device:
+            raise ValueError(f"x is on {x.device}; it must be on {weight.device}, as the layer is")
+        # FSDP2 keeps its shards in one dtype and may compute in another.
+        if x.dtype != weight.dtype and not _will_autocast(x, weight) and not is_dtensor(weight):
+            raise TypeError(f"x has dtype {x.dtype}; it must be the layer's {weight.dtype}")
+    if mask is not None:
+        if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
+            given = mask.dtype if isinstance(mask, Tensor) else type(mask).__name__
+            raise TypeError(f"mask is a {given}; it must be a bool tensor, True for real tokens")
+        if mask.shape != x.shape[:-1] or mask.device != x.device:
+            raise ValueError(
+                f"mask has shape {list(mask.shape)} on {mask.device}; "
+                f"it must be {list(x.shape[:-1])} on {x.device}"
+            )
+
+
+def _will_autocast(x: Tensor, weight: Tensor) -> bool:
+    return autocast_dtype(x.device) is not None and torch.float64 not in (x.dtype, weight.dtype)
 
 
 def mark_shard(layer: ExpertLayer, state: dict[str, Any], prefix: str, _: object) -> None:

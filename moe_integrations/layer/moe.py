@@ -20,7 +20,7 @@ from moe_integrations.experts.builtin import RoutedExperts, SharedExpert
 from moe_integrations.experts.mlp import Activation
 from moe_integrations.layer import checks, compiled
 from moe_integrations.layer.aux_loss import BalancedLayer, LossTie, TieLoss
-from moe_integrations.layer.base import keep_own_shard, mark_shard
+from moe_integrations.layer.base import check_input, keep_own_shard, mark_shard
 from moe_integrations.layer.statistics import LastCall, StepCounts
 from moe_integrations.ops.library import autocast
 from moe_integrations.ops.tokens import as_rows
@@ -191,7 +191,7 @@ class MoE(BalancedLayer):
         try:
             if chunks is not None or slice_mode is not None:
                 check_call_options(chunks, slice_mode)
-            checks.check_input(x, mask, self.model_dim, self.experts)
+            check_input(x, mask, self.model_dim, self.experts)
             if self.idle:
                 mask = x.new_zeros(x.shape[:-1], dtype=torch.bool)
             if mask is not None:
