@@ -64,8 +64,11 @@ def test_around_a_function_of_a_module():
     assert module.size is len
 
 
-def test_the_other_imports_patch_nothing():
-    for framework in ("lightning", "transformers"):
+def test_the_other_imports_patch_only_what_the_page_lists():
+    for framework in ("lightning", "transformers", "peft"):
         pytest.importorskip(framework)
     parts = ("optim", "checkpoint", "tutel", "lightning", "huggingface")
-    assert patched_by(*(f"moe_integrations.{part}" for part in parts)) == set()
+    methods = "_activate_lora", "update_layer", "unload_and_optionally_merge_module"
+    assert patched_by(*(f"moe_integrations.{part}" for part in parts)) == {
+        f"peft.tuners.lora.layer.ParamWrapper.{method}" for method in methods
+    }

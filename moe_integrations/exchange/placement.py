@@ -43,6 +43,14 @@ class Placement:
     def position(self) -> int:
         return self.ranks.index(self.rank)
 
+    def common_scale(self) -> int:
+        """Undoes the experts' gradient scale for a parameter that DDP averages as well."""
+        if self.tensor_parallel > 1:
+            raise ValueError(
+                "tensor_parallel is given, but the experts have adapters or parameters in common"
+            )
+        return self.exchange_size
+
     def members(self, kind: str) -> tuple[int, ...]:
         """The ranks of this rank's group of one kind."""
         return self._members(kind, self.position)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from moe_backends import Plan
 from moe_integrations.collectives.dtensors import is_dtensor
 from moe_integrations.collectives.slices import Slices
+from moe_integrations.experts.lora import Updates
 from moe_integrations.experts.mlp import MLP, plan_of_rows
 from moe_integrations.ops.tokens import combine, gather, without_spare_rows
 
@@ -20,6 +21,7 @@ def run_on_rows(
     slices: Slices | None,
     weigh_input: bool,
     backend: str,
+    updates: Updates | None = None,
 ) -> Tensor:
     """x [T, D], weights [T, k] -> [T, D_out]. A list has a module for each slot."""
     if not isinstance(experts, MLP):
@@ -28,7 +30,7 @@ def run_on_rows(
     if weigh_input:
         rows = (rows * weights.flatten()[plan.order, None]).to(x.dtype)
     if isinstance(experts, MLP):
-        rows = experts(rows, plan_of_rows(rows, plan.offsets), None, slices)
+        rows = experts(rows, plan_of_rows(rows, plan.offsets), None, slices, updates)
     elif isinstance(experts, list):
         parts = zip(experts, rows.split(plan.offsets.diff().tolist()), strict=True)
         rows = torch.cat([_connected(expert, part, expert(part)) for expert, part in parts])

@@ -1,5 +1,6 @@
 """Two-layer experts, computed from whatever parameters a subclass keeps."""
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -7,11 +8,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from moe_backends import ACTIVATIONS, MLPParameters, Plan
+from moe_backends.activations import formula_of, in_torch
 from moe_backends.records import parameters_as
 from moe_integrations._checks import check_choice, check_number
 from moe_integrations.collectives.slices import Slices
+from moe_integrations.experts.lora import Updates, updated_mm
 from moe_integrations.ops.expert_mlp import expert_mlp
-from moe_integrations.ops.grouped import grouped_mm
+from moe_integrations.ops.glu import scaled_swiglu
 from moe_integrations.ops.library import spelt_out
 from moe_integrations.ops.tokens import combine, gather, offsets_of
 
@@ -52,6 +55,7 @@ class MLP(nn.Module):
         groups: Plan | Tensor,
         weights: Tensor | None = None,
         slices: Slices | None = None,
+        updates: Updates | None = None,
     ) -> Tensor:
         """Tokens x [T, D], their plan and weights [T, k] -> [T, D_out], summed by token.
 
@@ -62,10 +66,13 @@ class MLP(nn.Module):
             weights = x.new_ones(plan.tokens, plan.top_k)
         parameters = parameters_as(self.tensors(slices), x.dtype)
         drops_out = self.training and self.dropout > 0
-        if isinstance(self.activation, str) and not drops_out and not spelt_out():
-            return expert_mlp(x, weights, plan, parameters, self.activation, self.backend)
+        name = self.activation if isinstance(self.activation, str) and not drops_out else None
+        if name is not None and not spelt_out():
+            if not updates:
+                return expert_mlp(x, weights, plan, parameters, name, self.backend)
+            return updated_mlp(x, weights, plan, parameters, updates, name, self.backend)
 
-        rows = unfused_rows(x, plan, parameters, self._activate, self.backend)
+        rows = unfused_rows(x, plan, parameters, self._activate, self.backend, updates)
         return combine(rows, plan, weights, backend=self.backend)
 
     def _activate(self, pre: Tensor) -> Tensor:
@@ -75,12 +82,40 @@ class MLP(nn.Module):
 
 
 def unfused_rows(
-    x: Tensor, plan: Plan, parameters: MLPParameters, activate: Callable[..., Tensor], backend: str
+    x: Tensor,
+    plan: Plan,
+    parameters: MLPParameters,
+    activate: Callable[..., Tensor],
+    backend: str,
+    updates: Updates | None = None,
 ) -> Tensor:
     """x [T, D] -> [rows, D_out], each assignment's result before weighting, for any activation."""
-    w_in, w_out, bias_in, bias_out = parameters
-    pre = grouped_mm(gather(x, plan, backend), w_in, plan.offsets, bias_in, backend)
-    return grouped_mm(activate(pre).to(x.dtype), w_out, plan.offsets, bias_out, backend)
+    (w_in, w_out, bias_in, bias_out), updates = parameters, updates or {}
+    rows = gather(x, plan, backend)
+    pre = updated_mm(rows, w_in, updates.get("w_in"), plan.offsets, bias_in, backend)
+    hidden = activate(pre).to(x.dtype)
+    return updated_mm(hidden, w_out, updates.get("w_out"), plan.offsets, bias_out, backend)
+
+
+def updated_mlp(
+    x: Tensor,
+    weights: Tensor,
+    plan: Plan,
+    parameters: MLPParameters,
+    updates: Updates,
+    activation: str,
+    backend: str,
+) -> Tensor:
+    """`expert_mlp` with low-rank updates of its weights."""
+    if activation != "swiglu" or parameters.bias_out is not None:
+        activate = in_torch(formula_of(activation)).forward
+        rows = unfused_rows(x, plan, parameters, activate, backend, updates)
+        return combine(rows, plan, weights, backend=backend)
+    # The hidden rows take the routing weights, so backward need not keep the wider output rows.
+    scales = weights.flatten()[plan.order].where(plan.is_live(), 0)
+    weighted = functools.partial(scaled_swiglu, scales=scales, backend=backend)
+    rows = unfused_rows(x, plan, parameters, weighted, backend, updates)
+    return combine(rows, plan, backend=backend)
 
 
 def plan_of_rows(rows: Tensor, offsets: Tensor) -> Plan:

@@ -9,6 +9,7 @@ from moe_integrations._toolkit.training import ADOPTERS
 from moe_integrations.huggingface.adopt import adopt
 from moe_integrations.huggingface.layer import IMPLEMENTATION, experts_forward
 from moe_integrations.huggingface.load import from_pretrained
+from moe_integrations.huggingface.lora import patch_peft
 from moe_integrations.huggingface.upcycling import register_model_types, upcycle
 
 __all__ = ["from_pretrained", "upcycle"]
@@ -16,3 +17,4 @@ __all__ = ["from_pretrained", "upcycle"]
 ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, experts_forward)
 ADOPTERS.append(adopt)
 register_model_types()
+patch_peft()

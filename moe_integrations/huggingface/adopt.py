@@ -7,9 +7,9 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from moe_integrations._patching import Around, patch
-from moe_integrations._toolkit.layers import ShardableLayer, layers_in
+from moe_integrations._toolkit.layers import ShardableLayer, check_adapter, is_adapter, layers_in
 from moe_integrations._toolkit.ranks import is_dtensor
-from moe_integrations.huggingface import aux_loss, lora, methods
+from moe_integrations.huggingface import aux_loss, methods
 from moe_integrations.huggingface.experts import is_experts
 from moe_integrations.huggingface.layer import IMPLEMENTATION, ExpertsLayer, layer_of
 
@@ -19,18 +19,16 @@ def adopt(model: nn.Module) -> None:
     pretrained = layers_in(model, PreTrainedModel)
     require_experts(pretrained)
     layers: dict[nn.Module, ExpertsLayer] = {}
-    adapters = lora.adapters_in(model)
+    adapters = list(filter(is_adapter, model.modules()))
     for name, experts in _our_experts(model).items():
         layers[experts] = layer_of(experts) or _new_layer(name, experts)
         for adapter in adapters:
             if adapter.get_base_layer() is experts:
-                lora.check_adapter(adapter, layers[experts], name)
+                check_adapter(adapter, layers[experts], name)
 
     for experts, layer in layers.items():
         experts.moe_layer = layer
         layer.adapters = [adapter for adapter in adapters if adapter.get_base_layer() is experts]
-        for adapter in layer.adapters:
-            lora.follow_shard(adapter)
     for part in pretrained.values():
         if layers_in(part, ShardableLayer):
             patch(part, save_pretrained=Around(methods.save_pretrained))

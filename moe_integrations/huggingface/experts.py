@@ -9,12 +9,14 @@ from moe_backends import MLPParameters, Plan
 from moe_backends.records import parameters_as
 from moe_integrations._toolkit.layers import (
     ShardSpec,
+    Updates,
     combine,
     expert_mlp,
     for_slices,
     scale_gradient,
     spelt_out,
     unfused_rows,
+    updated_mlp,
 )
 from moe_integrations._toolkit.ranks import Slices
 from moe_integrations.huggingface.activations import fused_activation, warn_of_slow_path
@@ -51,17 +53,29 @@ def compute(
     x: Tensor,
     plan: Plan,
     weights: Tensor,
+    stored_updates: Updates,
     slices: Slices | None = None,
     common_scale: int = 1,
 ) -> Tensor:
-    """x [T, D], weights [T, k] -> [T, D]. `common_scale` is for the gradient of a common norm."""
+    """x [T, D], weights [T, k] -> [T, D].
+
+    Args:
+        stored_updates: of the weights as `experts` names and stores them.
+        common_scale: for the gradient of a common norm.
+    """
     parameters = for_slices(parameters_of(experts), _halves(experts), slices)
     parameters = parameters_as(parameters, x.dtype)
+    updates = {
+        "w_out" if name == "down_proj" else "w_in": u.transposed() if experts.is_transposed else u
+        for name, u in stored_updates.items()
+    }
     if (activation := _fused_activation(experts)) is not None:
+        if updates:
+            return updated_mlp(x, weights, plan, parameters, updates, activation, "auto")
         return expert_mlp(x, weights, plan, parameters, activation, "auto")
 
     activate = experts._apply_gate if experts.has_gate else experts.act_fn
-    rows = unfused_rows(x, plan, parameters, activate, "auto")
+    rows = unfused_rows(x, plan, parameters, activate, "auto", updates)
     if _has_norm(experts):
         row_numbers = torch.arange(rows.shape[0], device=rows.device)
         ids = torch.bucketize(row_numbers, plan.offsets[1:-1], right=True)

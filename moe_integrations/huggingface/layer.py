@@ -1,12 +1,9 @@
 """The function that transformers calls for its experts, and the layer behind it once sharded."""
 
-import contextlib
-import zlib
 from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.utils import parametrize
 
 from moe_backends._torch import child, in_reentrant_first_pass
 from moe_backends.records import as_dtype
@@ -14,6 +11,7 @@ from moe_integrations._toolkit.layers import (
     Exchange,
     ShardableLayer,
     ShardSpec,
+    active_updates,
     autocast,
     keep_own_shard,
     mark_shard,
@@ -24,6 +22,7 @@ from moe_integrations._toolkit.training import GradientSync
 from moe_integrations.huggingface.experts import compute, parameters_of, slicing_of
 
 IMPLEMENTATION = "moe_integrations"
+ADAPTERS_IN_CALL = "adapters_in_call"  # On experts: PEFT's wrappers that this call has come through.
 
 
 def experts_forward(
@@ -34,7 +33,8 @@ def experts_forward(
     count = experts.down_proj.shape[0] if layer is None else layer.num_experts
     ids = top_k_index.long().masked_fill(top_k_index >= count, -1)  # Their "no expert" is E.
     if layer is None:
-        y = compute(experts, x, sort(ids, count, None, "auto"), top_k_weights)
+        updates = active_updates(vars(experts).get(ADAPTERS_IN_CALL, ()))
+        y = compute(experts, x, sort(ids, count, None, "auto"), top_k_weights, updates)
     else:
         y = layer(x, ids, top_k_weights)
     return as_dtype(y, hidden_states.dtype)
@@ -51,13 +51,14 @@ class ExpertsLayer(ShardableLayer):
     classes and parameter names stay as they are.
     """
 
+    adapters: list[Any] = []  # PEFT's wrappers round `experts`.  # noqa: RUF012
     ran_reentrant = False  # Its last call had no graph, and nor had its router's.
 
     def __init__(self, experts: nn.Module) -> None:
         count, _, model_dim = parameters_of(experts).w_in.shape
         super().__init__(model_dim, count, False, "auto")
         vars(self)["experts"] = experts
-        self.adapters: list[Any] = []  # PEFT's wrappers round `experts`.
+        self.adapters = []
         self._slicing = slicing_of(experts, count)
 
     def slicing(self) -> tuple[int, dict[str, ShardSpec]] | None:
@@ -74,28 +75,16 @@ class ExpertsLayer(ShardableLayer):
         return {name: t for name, t in super().expert_tensors().items() if t.ndim > 1}
 
     def common_parameters(self) -> list[nn.Parameter]:
-        factors = [p for a in self.adapters for m in (a.lora_A, a.lora_B) for p in m.parameters()]
-        return self._common_norm() + factors
-
-    @property
-    def adapters_in_use(self) -> int:  # type: ignore[override]
-        in_use = [a.active_adapters for a in self.adapters if not a.disable_adapters]
-        return zlib.crc32(repr(in_use).encode())
+        return self._common_norm() + super().common_parameters()
 
     def _common_norm(self) -> list[nn.Parameter]:
         return [parameter for parameter in self.parameters() if parameter.ndim == 1]
 
     def connect(self, exchange: Exchange, specs: dict[str, ShardSpec]) -> None:
         super().connect(exchange, specs)
-        self.show_full_shapes()
         self.experts.register_forward_pre_hook(_require_our_implementation)
         self.experts.register_state_dict_post_hook(_mark_shard)
         self.experts.register_load_state_dict_pre_hook(_keep_own_part)
-
-    def show_full_shapes(self) -> None:
-        """PEFT sizes an adapter by this attribute, which it knows from DeepSpeed's shards."""
-        for name, spec in self.specs.items():
-            self.experts.get_parameter(name).ds_shape = spec.shape  # type: ignore[attr-defined]
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         ids = ids.new_full(ids.shape, -1) if self.idle else ids
@@ -110,12 +99,8 @@ class ExpertsLayer(ShardableLayer):
     ) -> Tensor:
         plan = sort(ids, len(self.shard.experts), rows, self.backend)
         scale = GradientSync.common_scale(self.placement) if self._common_norm() else 1
-        with contextlib.ExitStack() as stack:
-            # A rank that only serves its experts has not come through PEFT's forward.
-            for adapter in () if parametrize.is_parametrized(self.experts) else self.adapters:
-                if not (adapter.disable_adapters or adapter.merged):
-                    stack.enter_context(adapter._activate_lora(adapter.active_adapters))
-            return compute(self.experts, x, plan, weights, slices, scale)
+        updates = active_updates(self.adapters, self, slices)
+        return compute(self.experts, x, plan, weights, updates, slices, scale)
 
 
 def _require_our_implementation(experts: Any, _: object) -> None:

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers import core_model_loading as loading
 
 from moe_integrations._patching import patch
-from moe_integrations._toolkit.layers import SHARD_KEY, Shard, ShardSpec, layers_in
+from moe_integrations._toolkit.layers import SHARD_KEY, Shard, ShardableLayer, ShardSpec, is_adapter, layers_in
 from moe_integrations._toolkit.ranks import failing_together
 from moe_integrations._toolkit.training import (
     held_experts,
@@ -23,7 +23,7 @@ from moe_integrations._toolkit.training import (
     trust_experts,
 )
 from moe_integrations.huggingface.adopt import require_experts
-from moe_integrations.huggingface.layer import IMPLEMENTATION, ExpertsLayer
+from moe_integrations.huggingface.layer import IMPLEMENTATION
 
 _LAYOUT_OPTIONS = list(inspect.signature(shard_experts).parameters)[1:]
 
@@ -33,6 +33,7 @@ def from_pretrained(
 ) -> Any:
     """Collective. `model_class.from_pretrained` and `shard_experts` in one step.
 
+    The folder may be that of a PEFT adapter, which then comes on its base model.
     A rank reads only its own experts from the safetensors files. Without a process group it loads
     the whole model. Give `parallelize` or `MoEStrategy` the same layout afterwards.
 
@@ -60,7 +61,10 @@ def from_pretrained(
         # There is no public hook between building the model and reading its weights.
         hook = staticmethod(load_weights)
         phase.enter_context(patch(PreTrainedModel, _load_pretrained_model=hook))
-        return model_class.from_pretrained(name_or_path, **options)
+        model = model_class.from_pretrained(name_or_path, **options)
+    if sharding and any(map(is_adapter, model.modules())):  # The folder was an adapter's.
+        shard_experts(model, **layout)
+    return model
 
 
 def _load_own(model: Any, _: object, files: list[str] | None, config: Any) -> Any:
@@ -94,7 +98,7 @@ def _load_own(model: Any, _: object, files: list[str] | None, config: Any) -> An
             parameter.data = mine.take(
                 parameter.data, how.shard._replace(experts=range(len(parameter)))
             )
-    for layer in layers_in(model, ExpertsLayer).values():
+    for layer in layers_in(model, ShardableLayer).values():
         layer.show_full_shapes()
     trust_experts(model)
     info.missing_keys -= {key for key in info.missing_keys if key.endswith(SHARD_KEY)}

@@ -1,60 +1,63 @@
-"""PEFT's LoRA on sharded experts.
+"""Has PEFT leave its adapters to our experts, in place of building W + BA for them."""
 
-The adapters stay whole on every rank, so they train, save and load as dense weights do. A rank
-applies the part that belongs to its own experts.
-"""
-
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
-from torch import Tensor, nn
+from transformers.utils import is_peft_available
 
 from moe_integrations._patching import Around, Stock, patch
-from moe_integrations._toolkit.layers import ShardSpec, scale_gradient
-from moe_integrations._toolkit.training import GradientSync
-from moe_integrations.huggingface.layer import ExpertsLayer
+from moe_integrations._toolkit.layers import check_adapter, merge_into_shard
+from moe_integrations.huggingface.experts import is_experts
+from moe_integrations.huggingface.layer import ADAPTERS_IN_CALL, IMPLEMENTATION, layer_of
 
 
-def adapters_in(model: nn.Module) -> list[Any]:
-    """PEFT's wrappers for `target_parameters`. PEFT need not be installed."""
-    return [module for module in model.modules() if "parameter_name" in vars(module)]
+def patch_peft() -> None:
+    if not is_peft_available():
+        return
+    from peft.tuners.lora import layer
 
-
-def check_adapter(adapter: Any, layer: ExpertsLayer, name: str) -> None:
-    if adapter.num_experts != layer.num_experts:
-        raise ValueError(
-            f"The adapter of {name}.{adapter.parameter_name} is for {adapter.num_experts} experts; "
-            f"to be sharded, it must adapt the weight matrices of all {layer.num_experts}"
+    wrapper: Any = getattr(layer, "ParamWrapper", None)
+    if hasattr(wrapper, "get_delta_factors"):  # An older PEFT can only add W + BA.
+        patch(
+            wrapper,
+            _activate_lora=Around(_leave_to_experts, when=_adapts_our_matrices),
+            update_layer=Around(_join_layer, when=_layer_under),
+            unload_and_optionally_merge_module=Around(_leave_layer, when=_layer_under),
         )
 
 
-def follow_shard(adapter: Any) -> None:
-    patch(adapter, get_delta_factors=Around(_own_factors))
-    patch(adapter, get_delta_weight=Around(_own_delta))
-    patch(adapter, unload_and_optionally_merge_module=Around(_unload))
+def _adapts_our_matrices(adapter: Any) -> bool:
+    experts = adapter.get_base_layer()
+    ours = is_experts(experts) and experts.config._experts_implementation == IMPLEMENTATION
+    return ours and adapter.get_param().ndim == 3
 
 
-def _own_factors(adapter: Any, stock: Stock, name: str) -> tuple[Tensor, Tensor, float]:
-    """[E, rows, r] and [E, r, columns], cut as the weight [E, rows, columns] is."""
-    *factors, scaling = stock(name)
-    layer = adapter.get_base_layer().moe_layer
-    if (spec := layer.specs.get(adapter.parameter_name)) is None:
-        return factors[0], factors[1], scaling
-    left, right = (
-        ShardSpec(tuple(factor.shape), dim if spec.sliced_dim == dim else None, spec.halves).take(
-            factor, layer.shard
-        )
-        for dim, factor in enumerate(factors, start=1)
-    )
-    scale = GradientSync.common_scale(layer.placement)
-    return scale_gradient(left, scale), scale_gradient(right, scale), scaling
+def _layer_under(adapter: Any) -> Any:
+    return layer_of(adapter.get_base_layer())
 
 
-def _own_delta(adapter: Any, _: object, name: str) -> Tensor:
-    left, right, scaling = adapter.get_delta_factors(name)
-    return scaling * left @ right
+@contextlib.contextmanager
+def _leave_to_experts(adapter: Any, *_: object) -> Iterator[None]:
+    state = vars(adapter.get_base_layer())
+    outer = state.get(ADAPTERS_IN_CALL, ())
+    state[ADAPTERS_IN_CALL] = (*outer, adapter)
+    try:
+        yield
+    finally:
+        state[ADAPTERS_IN_CALL] = outer
 
 
-def _unload(adapter: Any, stock: Stock, *args: Any, **kwargs: Any) -> Any:
+def _join_layer(adapter: Any, stock: Stock, *args: Any, **kwargs: Any) -> None:
+    """A rank that only serves its experts does not come through PEFT's forward."""
+    stock(*args, **kwargs)
+    if adapter not in (layer := _layer_under(adapter)).adapters:
+        check_adapter(adapter, layer, "experts")
+        layer.adapters.insert(0, adapter)
+        merge_into_shard(adapter, layer)
+
+
+def _leave_layer(adapter: Any, stock: Stock, *args: Any, **kwargs: Any) -> Any:
     experts = stock(*args, **kwargs)
     experts.moe_layer.adapters = []
     return experts

@@ -18,6 +18,7 @@ from moe_integrations.experts.custom import run_on_rows
 from moe_integrations.experts.expert_map import ExpertMap, Shard, ShardSpec
 from moe_integrations.experts.mlp import MLP
 from moe_integrations.layer import old_pickles
+from moe_integrations.layer.adapters import active_updates, adapters_round, factors_of, hash_of_active
 from moe_integrations.ops.library import autocast_dtype
 from moe_integrations.ops.tokens import sort
 
@@ -29,7 +30,6 @@ class ExpertLayer(nn.Module):
     """Holds `experts`, or this rank's `shard` of them and the `exchange` that reaches the rest."""
 
     experts: nn.Module
-    adapters_in_use = 0
     # These are set once the layer is sharded.
     placement: Placement | None = None
     exchange: Exchange | None = None
@@ -47,6 +47,21 @@ class ExpertLayer(nn.Module):
         if "cuts" in state:
             old_pickles.upgrade(self, ExpertLayer.connect)  # A subclass has its hooks already.
 
+    @property
+    def adapters(self) -> list[Any]:
+        """PEFT's wrappers round the layer's own experts. Round a user's, they are part of those."""
+        adapters = adapters_round(self.experts)
+        return adapters if adapters and isinstance(adapters[-1].base_layer, RoutedExperts) else []
+
+    @property
+    def adapters_in_use(self) -> int:
+        return hash_of_active(self.adapters)
+
+    @property
+    def bare_experts(self) -> nn.Module:
+        """`experts`, without the `adapters`."""
+        return adapters[-1].get_base_layer() if (adapters := self.adapters) else self.experts
+
     def connect(self, exchange: Exchange, specs: dict[str, ShardSpec]) -> None:
         """Makes this a sharded layer. The caller cuts the experts' tensors down to its shard."""
         placement = self.placement = exchange.handshake.placement
@@ -60,18 +75,19 @@ class ExpertLayer(nn.Module):
         assert self.placement is not None
         self.expert_map = expert_map
         self.shard = expert_map.shards[self.placement.position % self.placement.exchange_size]
-        if isinstance(self.experts, RoutedExperts):
-            self.experts.shard = self.shard
+        if isinstance(experts := self.bare_experts, RoutedExperts):
+            experts.shard = self.shard
 
     def expert_tensors(self) -> dict[str, Tensor]:
         """The parameters and buffers of `experts`, by name."""
-        return dict(self.experts.named_parameters()) | dict(self.experts.named_buffers())
+        experts = self.bare_experts
+        return dict(experts.named_parameters()) | dict(experts.named_buffers())
 
     def local_modules(self) -> list[nn.Module]:
         """The modules that compute this rank's experts: one for all, or one for each slot."""
         if isinstance(self.experts, nn.ModuleList):
             return [self.experts[expert] for expert in self.shard.experts]
-        return [self.experts]
+        return [self.bare_experts]
 
     def mix(self, x: Tensor, ids: Tensor, weights: Tensor, **options: Any) -> Tensor:
         """x [T, D], experts and weights [T, k] -> [T, D_out]. A collective if it is sharded."""
@@ -86,7 +102,12 @@ class ExpertLayer(nn.Module):
         plan, experts = sort(ids, len(self.shard.experts), rows, self.backend), self.experts
         if isinstance(experts, MLP) and not self.weigh_input:
             return experts(x, plan, weights, slices)
-        return run_on_rows(self._callee(), x, plan, weights, slices, self.weigh_input, self.backend)
+        callee, updates, adapters = self._callee(), None, self.adapters
+        if adapters and all(adapter.parameter_name.startswith("w_") for adapter in adapters):
+            callee, updates = self.bare_experts, active_updates(adapters, self, slices)
+            if not self.weigh_input:
+                return callee(x, plan, weights, slices, updates)
+        return run_on_rows(callee, x, plan, weights, slices, self.weigh_input, self.backend, updates)
 
     def _callee(self) -> nn.Module | list[nn.Module]:
         return self.local_modules() if isinstance(self.experts, nn.ModuleList) else self.experts
@@ -112,13 +133,23 @@ class ShardableLayer(ExpertLayer):
 
     def slicing(self) -> tuple[int, dict[str, ShardSpec]] | None:
         """The hidden size, and how it cuts each tensor; None if the experts cannot be sliced."""
-        if isinstance(self.experts, RoutedExperts):
-            return self.experts.hidden_dim, self.experts.specs(self.num_experts)
+        if isinstance(experts := self.bare_experts, RoutedExperts):
+            return experts.hidden_dim, experts.specs(self.num_experts)
         return None
+
+    def connect(self, exchange: Exchange, specs: dict[str, ShardSpec]) -> None:
+        super().connect(exchange, specs)
+        self.show_full_shapes()
+
+    def show_full_shapes(self) -> None:
+        """PEFT sizes an adapter by this attribute, which it knows from DeepSpeed's shards."""
+        for name, tensor in self.expert_tensors().items():
+            if name in self.specs and isinstance(tensor, nn.Parameter):
+                tensor.ds_shape = self.specs[name].shape  # type: ignore[attr-defined]
 
     def common_parameters(self) -> list[nn.Parameter]:
         """Those that the experts compute with, but that stay whole, like dense weights."""
-        return []
+        return factors_of(self.adapters)
 
 
 def check_input(x: Tensor, mask: Tensor | None, model_dim: int, experts: nn.Module) -> None:
@@ -159,6 +190,7 @@ def keep_own_shard(
     layer: ExpertLayer, state: dict[str, Any], prefix: str, *_: object, within: str = "experts."
 ) -> None:
     """A hook before `load_state_dict`, which accepts this rank's shard, and cuts full tensors."""
+    within += "base_layer." * len(layer.adapters) if within else ""
     if (marker := state.pop(prefix + SHARD_KEY, None)) is not None:
         if (saved := tuple(map(int, marker))) != layer.shard.marker:
             raise ValueError(

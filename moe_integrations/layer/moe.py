@@ -191,7 +191,7 @@ class MoE(BalancedLayer):
         try:
             if chunks is not None or slice_mode is not None:
                 check_call_options(chunks, slice_mode)
-            check_input(x, mask, self.model_dim, self.experts)
+            check_input(x, mask, self.model_dim, self.bare_experts)
             if self.idle:
                 mask = x.new_zeros(x.shape[:-1], dtype=torch.bool)
             if mask is not None:

@@ -77,6 +77,11 @@ class ClampedSwiGLU(_GatedUnit):
         return self._activate(x, None, [self.limit, self.alpha, self.glu_linear_offset])
 
 
+def scaled_swiglu(pre: Tensor, scales: Tensor, backend: str) -> Tensor:
+    """pre [N, 2H], scales [N] -> [N, H]"""
+    return _glu(pre, scales.to(pre.dtype), pre.shape[1] // 2, None, backend)
+
+
 @Operator
 def _glu(
     pre: Tensor, scales: Tensor | None, block: int, clamp: list[float] | None, backend: Backend

@@ -26,9 +26,10 @@ def facts_of(name: str, layer: ShardableLayer, specs: dict[str, ShardSpec]) -> d
 
 
 def _tensors(layer: ShardableLayer, specs: dict[str, ShardSpec]) -> str:
-    full = {f"experts.{name}": spec.shape for name, spec in specs.items()}
+    full = {id(t): specs[name].shape for name, t in layer.expert_tensors().items() if name in specs}
     tensors = [
-        f"{name} {list(full.get(name, tensor.shape))} {tensor.dtype}{' on meta' * tensor.is_meta}"
+        f"{name} {list(full.get(id(tensor), tensor.shape))} {tensor.dtype}"
+        f"{' on meta' * tensor.is_meta}"
         for name, tensor in (*layer.named_parameters(), *layer.named_buffers())
     ]
     return f"{layer.num_experts} experts, {', '.join(tensors)}"

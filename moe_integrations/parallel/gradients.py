@@ -62,13 +62,7 @@ class GradientSync:
     @staticmethod
     def common_scale(placement: Placement | None) -> int:
         """Undoes `expert_scale` for a parameter that all experts share, since DDP averages it."""
-        if placement is None:
-            return 1
-        if placement.tensor_parallel > 1:
-            raise ValueError(
-                "tensor_parallel is given, but the experts have adapters or parameters in common"
-            )
-        return placement.exchange_size
+        return 1 if placement is None else placement.common_scale()
 
     # The replicas' mean
 

@@ -17,6 +17,7 @@ from moe_integrations.exchange.exchange import Exchange
 from moe_integrations.exchange.handshake import Handshake
 from moe_integrations.exchange.options import CHANGEABLE, LayoutOptions, takes_layout_options
 from moe_integrations.experts.expert_map import ShardSpec
+from moe_integrations.layer.adapters import check_adapter, merge_into_shard
 from moe_integrations.layer.aux_loss import BalancedLayer
 from moe_integrations.layer.base import ShardableLayer, layers_in
 from moe_integrations.parallel.facts import facts_of
@@ -72,6 +73,9 @@ def shard_experts(
         specs = {name: layer.specs or _specs_of(layer) for name, layer in layers.items()}
         for name, layer in layers.items():
             require_plain_experts(layer, specs[name])
+            for adapter in layer.adapters:
+                check_adapter(adapter, layer, name)
+                merge_into_shard(adapter, layer)
 
     facts = {
         "the MoE layers": list(layers),

@@ -47,7 +47,7 @@ def require_plain_experts(layer: ShardableLayer, names: Iterable[str]) -> None:
     """Raises unless the experts still hold the tensors that are cut, under these names."""
     present = {name.replace("_orig_mod.", "") for name in layer.expert_tensors()}
     lost = [name for name in names if name.replace("_orig_mod.", "") not in present]
-    if lost and not layer.common_parameters():  # PEFT's adapters know about shards.
+    if lost:
         raise ValueError(
             f"experts.{lost[0]} is reparametrised, pruned or wrapped, which would take a rank's "
             "part for the whole. Make that permanent before sharding, or build it into an experts "

@@ -55,7 +55,7 @@ class ExpertWatch:
     def follow_loads(self, layer: ShardableLayer) -> None:
         """From now on it trusts each weight that `load_state_dict` gives the layer's experts."""
         here = layer.local_modules()
-        for name, module in layer.experts.named_modules():
+        for name, module in layer.bare_experts.named_modules():
             if module in here:
                 module.register_load_state_dict_pre_hook(self._before_load)
                 module.register_load_state_dict_post_hook(functools.partial(self._after_load, name))
@@ -111,7 +111,7 @@ def trust_experts(model: nn.Module) -> None:
 
 
 def _weights(layer: ShardableLayer) -> dict[str, Tensor]:
-    named = layer.experts.named_parameters()
+    named = layer.bare_experts.named_parameters()
     return {name: p for name, p in named if name in layer.specs and p.numel() and has_values(p)}
 
 

@@ -41,7 +41,8 @@ def parallelize(
     """Collective. `shard_experts`, then DistributedDataParallel for the dense weights.
 
     Gradients are those of the mean over ranks of each rank's loss. `MoE` layers on the meta device
-    are allocated beside the other weights, each rank's own experts only.
+    are allocated beside the other weights, each rank's own experts only. A model in which nothing
+    trains needs no DDP, and is returned itself.
 
     Args:
         fsdp: use FSDP2 instead, in place, for the dense weights and the experts' replicas.
@@ -59,6 +60,9 @@ def parallelize(
         raise ValueError(f"{on_meta[0]} is on the meta device; only MoE layers may be")
     if fsdp:
         return fully_shard_model(model, layout, mesh, dict(wrapper_options or {}), wire)
+    if not any(parameter.requires_grad for parameter in model.parameters()):  # DDP would refuse.
+        _ddp_group(model, layout)
+        return model
     build = functools.partial(DistributedDataParallel, model)
     return wrap_in_ddp(model, layout, build, wrapper_options or {}, wire)
 
