@@ -1,5 +1,5 @@
 # @package _global_
-# A transformers model, sparse already or upcycled, on your text.
+# A transformers model, sparse already or upcycled, on your text or conversations.
 defaults:
   - /finetune_schema
   - /training
@@ -10,6 +10,10 @@ model:
   name: ???  # On the Hugging Face Hub, or a folder.
   num_experts: null  # To upcycle a dense model with; by default 4.
   top_k: null  # Likewise; by default 2.
+  dtype: null  # fp32 or bf16, to hold and save the weights in. By default they are saved as they came.
+  lora:
+    rank: null  # null trains every weight.
+    alpha: null  # By default twice the rank.
 
 data:
   context: 256
@@ -22,7 +26,9 @@ optimizer:
   warmup_steps: 10
 
 trainer:
-  max_steps: 200
+  max_steps: null  # 200, unless epochs is given. With both, the run ends at the earlier.
+  epochs: null
+  activation_checkpointing: false
   validate_every: 100
   checkpoint_every: 100
   sharded_checkpoint: true

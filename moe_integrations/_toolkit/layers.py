@@ -11,7 +11,12 @@ from moe_integrations.exchange.options import (
 from moe_integrations.experts.expert_map import Shard, ShardSpec
 from moe_integrations.experts.lora import Updates
 from moe_integrations.experts.mlp import MLP, for_slices, unfused_rows, updated_mlp
-from moe_integrations.layer.adapters import active_updates, check_adapter, is_adapter, merge_into_shard
+from moe_integrations.layer.adapters import (
+    active_updates,
+    check_adapter,
+    is_adapter,
+    merge_into_shard,
+)
 from moe_integrations.layer.aux_loss import add_aux_loss, layers_under, weighted_later
 from moe_integrations.layer.base import (
     SHARD_KEY,

@@ -19,7 +19,7 @@ def adopt(model: nn.Module) -> None:
     pretrained = layers_in(model, PreTrainedModel)
     require_experts(pretrained)
     layers: dict[nn.Module, ExpertsLayer] = {}
-    adapters = list(filter(is_adapter, model.modules()))
+    adapters: list[Any] = list(filter(is_adapter, model.modules()))
     for name, experts in _our_experts(model).items():
         layers[experts] = layer_of(experts) or _new_layer(name, experts)
         for adapter in adapters:

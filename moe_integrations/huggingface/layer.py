@@ -22,7 +22,7 @@ from moe_integrations._toolkit.training import GradientSync
 from moe_integrations.huggingface.experts import compute, parameters_of, slicing_of
 
 IMPLEMENTATION = "moe_integrations"
-ADAPTERS_IN_CALL = "adapters_in_call"  # On experts: PEFT's wrappers that this call has come through.
+ADAPTERS_IN_CALL = "adapters_in_call"  # On experts: the wrappers that a call has come through.
 
 
 def experts_forward(

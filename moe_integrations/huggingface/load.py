@@ -14,7 +14,14 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers import core_model_loading as loading
 
 from moe_integrations._patching import patch
-from moe_integrations._toolkit.layers import SHARD_KEY, Shard, ShardableLayer, ShardSpec, is_adapter, layers_in
+from moe_integrations._toolkit.layers import (
+    SHARD_KEY,
+    Shard,
+    ShardableLayer,
+    ShardSpec,
+    is_adapter,
+    layers_in,
+)
 from moe_integrations._toolkit.ranks import failing_together
 from moe_integrations._toolkit.training import (
     held_experts,

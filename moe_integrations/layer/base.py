@@ -18,7 +18,12 @@ from moe_integrations.experts.custom import run_on_rows
 from moe_integrations.experts.expert_map import ExpertMap, Shard, ShardSpec
 from moe_integrations.experts.mlp import MLP
 from moe_integrations.layer import old_pickles
-from moe_integrations.layer.adapters import active_updates, adapters_round, factors_of, hash_of_active
+from moe_integrations.layer.adapters import (
+    active_updates,
+    adapters_round,
+    factors_of,
+    hash_of_active,
+)
 from moe_integrations.ops.library import autocast_dtype
 from moe_integrations.ops.tokens import sort
 
@@ -107,7 +112,9 @@ class ExpertLayer(nn.Module):
             callee, updates = self.bare_experts, active_updates(adapters, self, slices)
             if not self.weigh_input:
                 return callee(x, plan, weights, slices, updates)
-        return run_on_rows(callee, x, plan, weights, slices, self.weigh_input, self.backend, updates)
+        return run_on_rows(
+            callee, x, plan, weights, slices, self.weigh_input, self.backend, updates
+        )
 
     def _callee(self) -> nn.Module | list[nn.Module]:
         return self.local_modules() if isinstance(self.experts, nn.ModuleList) else self.experts

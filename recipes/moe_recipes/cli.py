@@ -26,10 +26,13 @@ def _add_generate(commands: Any) -> None:
         print(generate(**options))
 
     parser = commands.add_parser("generate", help="sample text from a checkpoint of moe-train")
-    parser.add_argument("checkpoint", type=Path, help="a .ckpt file, or the folder of a run")
-    parser.add_argument("--prompt", default="")
+    parser.add_argument("checkpoint", type=Path, help="a .ckpt file, or a run's or model's folder")
+    start = parser.add_mutually_exclusive_group()
+    start.add_argument("--prompt", default="", help="text to go on from")
+    start.add_argument("--chat", help="a user's message, to be answered in the chat template")
     parser.add_argument("--length", type=int, default=300, help="tokens to add")
     parser.add_argument("--temperature", type=float, default=0.8, help="0 takes the likeliest")
+    parser.add_argument("--top-p", type=float, default=1.0, help="the probability that is kept")
     parser.add_argument("--seed", type=int, default=0)
     parser.set_defaults(run=run)
 

@@ -29,6 +29,7 @@ _OUTPUTS = {
     "finetune": (
         *_LIGHTNING,
         r"model/model(-\d+-of-\d+)?\.safetensors(\.index\.json)?",
+        r"model/adapter_(config\.json|model\.safetensors)",
         r"model/(generation_|tokenizer_)?config\.json|chat_template\.jinja|merges\.txt",
         r"model/(tokenizer|vocab|added_tokens|special_tokens_map)\.json|tokenizer\.model",
     ),

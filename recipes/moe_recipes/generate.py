@@ -1,8 +1,8 @@
-"""`moe generate`: samples text from a checkpoint of any recipe that predicts it."""
+"""`moe generate`: samples text from a model's folder, or a checkpoint that predicts text."""
 
 from pathlib import Path
 
-from moe_recipes.corpus.sampling import Loader, sample
+from moe_recipes.corpus.sampling import Loader, Sampling, from_checkpoint
 from moe_recipes.finetune import predictor as finetune
 from moe_recipes.lm import predictor as lm
 
@@ -10,6 +10,17 @@ _LOADERS: dict[str, Loader] = {"lm": lm.load_predictor, "finetune": finetune.loa
 
 
 def generate(
-    checkpoint: Path, prompt: str = "", length: int = 300, temperature: float = 0.8, seed: int = 0
+    checkpoint: Path,
+    prompt: str = "",
+    length: int = 300,
+    temperature: float = 0.8,
+    seed: int = 0,
+    top_p: float = 1.0,
+    chat: str | None = None,
 ) -> str:
-    return sample(checkpoint, _LOADERS, prompt, length, temperature, seed)
+    sampling = Sampling(prompt if chat is None else chat, length, temperature, seed, top_p)
+    if finetune.is_model_folder(checkpoint):
+        model = finetune.load_folder(checkpoint)
+    else:
+        model = from_checkpoint(checkpoint, _LOADERS)
+    return (sampling.text if chat is None else sampling.answer)(model, checkpoint)

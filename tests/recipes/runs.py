@@ -21,6 +21,15 @@ from tests.ranks import _context
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 TEXT = "Größe zählt nicht, sagte der Bär.\nEr aß Äpfel für zwölf Euro.\n" * 40
+CHATS = [
+    {"messages": [{"role": "user", "content": ask}, {"role": "assistant", "content": answer}]}
+    for ask, answer in [("Wer aß?", "Der Bär"), ("Was", "Äpfel für zwölf Euro"), ("Wie", "So")] * 7
+]
+CHAT_TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}"
+    "{{ '<end>' if m.role == 'assistant' }}{{ '\\n' }}{% endfor %}"
+    "{{ 'assistant:' if add_generation_prompt }}"
+)
 TINY = ["model.dim=8", "model.heads=1", "model.layers=1", "model.hidden_dim=4"]
 TINY += ["model.num_experts=2"]
 

@@ -71,13 +71,13 @@ def is_json_lines_in_disguise(file: Path, field: str, note: Note) -> bool:
 
 def _documents_in(file: Path, text: str, field: str, note: Note) -> Iterator[str]:
     if file.suffix.lower() in _JSON_LINES or _is_json_lines(file, text, field, note):
-        for number, line in _lines(text):
+        for number, line in numbered_lines(text):
             yield _text_of(line, field, f"{str(file)!r}, line {number},")
     else:
         yield text.replace("\r", "\n")
 
 
-def _lines(text: str) -> Iterator[tuple[int, str]]:
+def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
     """Those that are not blank, with their numbers."""
     lines = (found[0] for found in re.finditer("(?m)^.*", text))
     return ((number, line) for number, line in enumerate(lines, 1) if line.strip())
@@ -88,7 +88,7 @@ def _is_json_lines(file: Path, text: str, field: str, note: Note) -> bool:
     if not re.match(r"\s*\{", text):
         return False
     try:
-        records: list[Any] = [json.loads(line) for _, line in itertools.islice(_lines(text), 2)]
+        records = [json.loads(line) for _, line in itertools.islice(numbered_lines(text), 2)]
     except (ValueError, RecursionError):
         return False
     if field not in records[0]:
@@ -99,12 +99,16 @@ def _is_json_lines(file: Path, text: str, field: str, note: Note) -> bool:
     return field in records[0]
 
 
-def _text_of(line: str, field: str, place: str) -> str:
+def record_in(line: str, place: str) -> Any:
     try:
-        record = json.loads(line)
+        return json.loads(line)
     except (ValueError, RecursionError) as error:
         reason = str(error).replace("line 1 ", "")
         raise ValueError(f"{place} is not a line of JSON Lines: {reason}") from error
+
+
+def _text_of(line: str, field: str, place: str) -> str:
+    record = record_in(line, place)
     if not isinstance(record, dict) or field not in record:
         found = f"the keys {list(record)[:10]}" if isinstance(record, dict) else "no object"
         raise ValueError(f"{place} has no string under data.field, {field!r}; it has {found}")

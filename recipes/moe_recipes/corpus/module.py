@@ -18,7 +18,10 @@ class NextTokenModule(RecipeModule):
     def __init__(self, config: TrainingConfig, data: TextConfig, tokenizer: Tokenizer) -> None:
         super().__init__(config)
         self.tokenizer, self.tokens_per_example = tokenizer, data.context
-        self.train_set, self.val_set = load_windows(data, tokenizer)
+        self.load_examples(data)
+
+    def load_examples(self, data: TextConfig) -> None:
+        self.train_set, self.val_set = load_windows(data, self.tokenizer)
 
     def training_step(self, batch: tuple[Tensor, Tensor]) -> Tensor:
         inputs, targets = batch

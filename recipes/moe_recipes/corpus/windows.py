@@ -34,8 +34,10 @@ class Windows(Dataset[tuple[Tensor, Tensor]]):
         return F.pad(window[:-1], padding), F.pad(window[1:], padding, value=IGNORED)
 
 
-def load_windows(data: TextConfig, tokenizer: Tokenizer) -> tuple[Windows, Windows]:
-    """For training, every window; for validation, those that predict each held-out token once.
+def load_windows(
+    data: TextConfig, tokenizer: Tokenizer, stride: int = 1
+) -> tuple[Windows, Windows]:
+    """For training, every `stride`-th window; for validation, those that predict each token once.
 
     The last tenth is held out, or `data.val_tokens` if that is less. With no `data.path`, the text
     is Python's own reference.
@@ -55,6 +57,6 @@ def load_windows(data: TextConfig, tokenizer: Tokenizer) -> tuple[Windows, Windo
         raise ValueError(f"data.val_tokens is {data.val_tokens}; it must be at least 2")
     split = len(tokens) - min(len(tokens) // 10, data.val_tokens)
     return (
-        Windows(tokens[:split], data.context, stride=1),
+        Windows(tokens[:split], data.context, stride),
         Windows(tokens[split:], data.context, stride=data.context),
     )

@@ -1,18 +1,26 @@
-"""The pretrained model, in fp32 and with experts: its own, or copies of its MLPs."""
+"""The pretrained model, with experts: its own, or copies of its MLPs."""
 
+import copy
 import re
+from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from moe_integrations import MoE
+from moe_integrations import MoE, full_state_dict
+from moe_integrations._patching import patch
+from moe_integrations.collectives.groups import failing_together
 from moe_integrations.huggingface import from_pretrained, upcycle
 from moe_integrations.huggingface.experts import is_experts
 from moe_integrations.huggingface.layer import IMPLEMENTATION
 from moe_recipes.finetune.config import ModelConfig
+from moe_recipes.finetune.lora import with_adapters
 
 _LOADING: dict[str, Any] = {"dtype": torch.float32, "trust_remote_code": False}
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+_DTYPES |= {"float32": torch.float32, "bfloat16": torch.bfloat16}
 _UPCYCLING = {"num_experts": 4, "top_k": 2}
 
 
@@ -21,10 +29,9 @@ def read_config(options: ModelConfig, context: int) -> tuple[Any, dict[str, int]
     try:
         config = AutoConfig.from_pretrained(options.name, trust_remote_code=False)
         with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(config, **_LOADING)
+            model = AutoModelForCausalLM.from_config(copy.deepcopy(config), **_LOADING)
     except (OSError, ValueError) as error:
-        reason = re.split(r"\n|(?<=\.) ", str(error))[0]
-        raise ValueError(f"model.name is {options.name!r}, which fails: {reason}") from error
+        raise ValueError(f"model.name is {options.name!r}, which fails: {_why(error)}") from error
     if context > (most := getattr(config, "max_position_embeddings", context)):
         raise ValueError(f"data.context is {context}; the model takes at most {most}")
     given = {name: value for name in _UPCYCLING if (value := getattr(options, name))}
@@ -36,11 +43,60 @@ def read_config(options: ModelConfig, context: int) -> tuple[Any, dict[str, int]
     return config, None
 
 
-def load_model(name: str, upcycling: dict[str, int] | None, sharding: dict[str, Any]) -> Any:
+def _why(error: Exception) -> str:
+    return re.split(r"\n|(?<=\.) ", str(error))[0]
+
+
+def dtypes_of(options: ModelConfig, config: Any) -> tuple[torch.dtype, torch.dtype]:
+    """That in which the weights are held, and that in which they are saved."""
+    if options.dtype is not None:
+        if options.dtype not in _DTYPES:
+            raise ValueError(f"model.dtype is {options.dtype!r}; it must be one of {list(_DTYPES)}")
+        return _DTYPES[options.dtype], _DTYPES[options.dtype]
+    stored = config.dtype or torch.float32
+    # Small steps would be lost on bf16 weights, but LoRA's take none.
+    return stored if options.lora.rank and stored == torch.bfloat16 else torch.float32, stored
+
+
+def source_of(name: str) -> str:
+    """The name under which a model is found from any working directory."""
+    return str(Path(name).resolve()) if Path(name).is_dir() else name
+
+
+def load_model(
+    options: ModelConfig, config: Any, upcycling: dict[str, int] | None, sharding: dict[str, Any]
+) -> Any:
     """Collective. Of a sparse model, a rank reads only its own experts."""
+    name, loading = source_of(options.name), _LOADING | {"dtype": dtypes_of(options, config)[0]}
     if upcycling is None:
-        return from_pretrained(name, **_LOADING, **sharding)
-    return upcycle(AutoModelForCausalLM.from_pretrained(name, **_LOADING), **upcycling)
+        model = from_pretrained(name, **loading, **sharding)
+    else:
+        model = upcycle(AutoModelForCausalLM.from_pretrained(name, **loading), **upcycling)
+    return with_adapters(model, options.lora, upcycling is not None) if options.lora.rank else model
+
+
+def save_as(model: Any, folder: Path, dtype: torch.dtype) -> None:
+    """Collective. Rounds the weights that are in the model's dtype, and leaves the model be."""
+    state, own = full_state_dict(model), model.dtype
+    first: dict[int, Any] = {}  # transformers knows tied weights by their shared memory.
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if name in state:
+            weight = state[name].to(dtype) if parameter.dtype == own else state[name]
+            state[name] = first.setdefault(id(parameter), weight)
+    with failing_together(None), patch(type(model), dtype=dtype):  # It goes into config.json.
+        if dist.get_rank() == 0:
+            model.save_pretrained(folder, state_dict=state)
+
+
+def from_folder(folder: Path) -> Any:
+    """In the dtype in which it is stored."""
+    try:
+        model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=False)
+    except (OSError, ValueError, ImportError) as error:
+        raise ValueError(f"cannot load a model from {str(folder)!r}: {_why(error)}") from error
+    if any(map(is_experts, model.modules())):
+        model.set_experts_implementation(IMPLEMENTATION)
+    return model
 
 
 def from_config(config: dict[str, Any]) -> Any:

@@ -82,7 +82,10 @@ def read_file(path: Path) -> Any:
 
 
 def check_resume(config: TrainingConfig, path: Path) -> dict[str, Any]:
-    """Raises unless a run with these options can go on from the checkpoint. Returns its options."""
+    """Raises unless a run with these options can go on from the checkpoint.
+
+    Returns its options, and its "step".
+    """
     last, sharded = last_checkpoint(Path(config.output_dir)), config.trainer.sharded_checkpoint
     if resumes_in_place(config, path) and last.exists() and last.is_dir() != sharded:
         raise ValueError(
@@ -98,6 +101,10 @@ def check_resume(config: TrainingConfig, path: Path) -> dict[str, Any]:
         fixed = name.startswith(_FIXED) or (name == "data.path" and given[name] is None)
         if fixed and given[name] != saved:
             raise ValueError(f"{name} is {given[name]}, but the checkpoint to resume has {saved}")
-    if (step := contents["global_step"]) >= config.trainer.max_steps:
+    return options | {"step": contents["global_step"]}
+
+
+def check_steps_left(config: TrainingConfig, step: int) -> None:
+    """A recipe may know its steps only once it has read its data."""
+    if step >= config.trainer.max_steps:
         raise ValueError(f"the checkpoint is at step {step}; trainer.max_steps must be above that")
-    return options

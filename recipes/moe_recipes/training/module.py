@@ -1,6 +1,7 @@
 """The base of each recipe's LightningModule."""
 
 import random
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -28,10 +29,13 @@ class RecipeModule(pl.LightningModule):
     tokens_per_example: int
 
     validates_first = False  # Whether the validation loss before the first step is of interest.
+    sampler = StepSampler
+    collate: Callable[[Any], Any] | None = None  # Makes a batch, if not by stacking.
 
     def __init__(self, config: TrainingConfig) -> None:
         super().__init__()
         self.config = config
+        self.figures: dict[str, Any] = {}  # More for the summary.
 
     def describe(self) -> dict[str, Any]:
         """What it takes, beside the options and the weights, to use a checkpoint."""
@@ -47,13 +51,16 @@ class RecipeModule(pl.LightningModule):
     def finish(self, folder: Path) -> None:
         """Called on every rank, once the run in `folder` is complete."""
 
-    def train_dataloader(self) -> DataLoader[Any]:
+    def step_sampler(self) -> StepSampler:
         size, seed = self.config.data.batch_size, self.config.seed
-        sampler = StepSampler(len(self.train_set), size, seed, lambda: self.global_step)
-        return DataLoader(self.train_set, self._rows_at_once(), sampler=sampler)
+        return self.sampler(len(self.train_set), size, seed, lambda: self.global_step)
+
+    def train_dataloader(self) -> DataLoader[Any]:
+        rows, sampler = self._rows_at_once(), self.step_sampler()
+        return DataLoader(self.train_set, rows, sampler=sampler, collate_fn=self.collate)
 
     def val_dataloader(self) -> DataLoader[Any]:
-        return DataLoader(self.val_set, self._rows_at_once())
+        return DataLoader(self.val_set, self._rows_at_once(), collate_fn=self.collate)
 
     def _rows_at_once(self) -> int:
         passes = self.trainer.world_size * self.trainer.accumulate_grad_batches

@@ -32,8 +32,8 @@ def build_optimizer(config: TrainingConfig, model: nn.Module) -> torch.optim.Opt
     fused = None if (config.accelerator.precision or "").endswith("mixed") else True
     defaults = dict.fromkeys(_A_FIFTH_BY_DEFAULT, fifth) | {"fused": fused, "model": model}
     given = {key: value for key, value in defaults.items() if key in accepted} | given
-    matrices = [p for p in model.parameters() if p.ndim > 1]
-    vectors = [p for p in model.parameters() if p.ndim <= 1]
+    trained = [p for p in model.parameters() if p.requires_grad]
+    matrices, vectors = [p for p in trained if p.ndim > 1], [p for p in trained if p.ndim <= 1]
     groups: Any = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
     kind: Any = _KINDS[name]
     return kind(groups, betas=(0.9, 0.95), **given)

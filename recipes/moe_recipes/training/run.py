@@ -56,14 +56,13 @@ def _train(kind: type[RecipeModule], config: TrainingConfig, device: str) -> Non
         if dist.get_rank() == 0:
             check_folder(config, resume)
         _check_batch_size(config)
-        if resume:
-            precision = (
-                checkpoint.check_resume(config, resume)["accelerator.precision"] or precision
-            )
+        saved = checkpoint.check_resume(config, resume) if resume else {}
+    precision = saved.get("accelerator.precision") or precision
     config.accelerator.precision = config.accelerator.precision or precision
 
     pl.seed_everything(config.seed, verbose=False)
     module = kind(config)
+    checkpoint.check_steps_left(config, saved.get("step", 0))
     shard_experts(module, **config.sharding())
     build_optimizer(config, module)
     progress = Progress(config.data.batch_size * module.tokens_per_example)

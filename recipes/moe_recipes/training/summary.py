@@ -28,6 +28,7 @@ def write_summary(module: RecipeModule, progress: Progress, backend: str) -> Non
         "format_version": FORMAT_VERSION,
         "recipe": config.name,
         **progress.validation,
+        **module.figures,
         "steps": trainer.global_step,
         "world_size": trainer.world_size,
         "backend": backend,
