@@ -11,6 +11,7 @@ from moe_integrations.layer.observe import (
 from moe_integrations.parallel.gradients import clip_grad_norm_
 from moe_integrations.parallel.launch import init_distributed
 from moe_integrations.parallel.layout import Layout
+from moe_integrations.parallel.rebalance import expert_ranks, rebalance_experts
 from moe_integrations.parallel.serve import serve_experts
 from moe_integrations.parallel.shard import shard_experts
 from moe_integrations.parallel.state import full_state_dict
@@ -29,9 +30,11 @@ __all__ = [
     "balance_on_step",
     "clip_grad_norm_",
     "end_balance_step",
+    "expert_ranks",
     "full_state_dict",
     "init_distributed",
     "parallelize",
+    "rebalance_experts",
     "record_routing",
     "routing_stats",
     "serve_experts",

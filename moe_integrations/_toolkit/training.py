@@ -5,6 +5,7 @@ from moe_integrations.optim.base import CompressedOptimizer, replicas_agree
 from moe_integrations.parallel.fsdp import repair_averaging
 from moe_integrations.parallel.gradients import GradientSync, clip_grad_norm_, follower_of
 from moe_integrations.parallel.guards import refuse_mixed_experts, refuse_mixing_optimizer
+from moe_integrations.parallel.rebalance import rebalance
 from moe_integrations.parallel.serve import serve_experts
 from moe_integrations.parallel.shard import ADOPTERS, shard_experts
 from moe_integrations.parallel.start import materialize

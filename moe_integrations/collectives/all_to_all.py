@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from moe_integrations.collectives.compression import Compression
+from moe_integrations.collectives.shared_memory import LARGEST_MESSAGE, links_of
 from moe_integrations.ops.tokens import combine
 
 _TAG = 0x4D6F45  # Keeps our messages apart from a user's on the same group.
@@ -39,24 +40,34 @@ def all_to_all(
 
 def start_duplex(
     rows: Tensor, send: Sequence[int], receive: Sequence[int], group: ProcessGroup | None
-) -> tuple[Tensor, list[Any]]:
-    """Collective. `start_all_to_all` for large messages: the buffer, and the works to wait for.
+) -> tuple[Tensor, list[Callable[[], object]]]:
+    """Collective. The all-to-all of an exchange: the buffer, and the functions that wait for it.
 
-    gloo sends only after the receiver's go-ahead. Its own all-to-all posts the send first, so the
-    go-ahead for the other direction waits behind that data. Here all receives are posted first.
+    CPU ranks on one host use shared memory. gloo sends only after the receiver's go-ahead. Its own
+    all-to-all posts the send first, so the go-ahead for the other direction waits behind that data.
+    Here all receives are posted first.
     """
-    if not (rows.is_cpu and "cpu:gloo" in dist.get_backend_config(group)):
+    links = links_of.get(group or dist.group.WORLD) if rows.is_cpu else None
+    if not (links or (rows.is_cpu and "cpu:gloo" in dist.get_backend_config(group))):
         received, work = start_all_to_all(rows, send, receive, group)
-        return received, [work]
+        return received, [work.wait]
     me, rows = dist.get_rank(group), rows.detach()
     received = rows.new_empty(sum(receive), *rows.shape[1:])
-    inbox = received.split(list(receive))
-    outbox = [part.contiguous() for part in rows.split(list(send))]  # Repeats need no copy.
-    peers = [(me + step) % len(send) for step in range(1, len(send))]
-    works = [dist.irecv(inbox[r], group=group, group_src=r, tag=_TAG) for r in peers if receive[r]]
-    works += [dist.isend(outbox[r], group=group, group_dst=r, tag=_TAG) for r in peers if send[r]]
+    inbox = received.split_with_sizes(receive)
+    outbox = [part.contiguous() for part in rows.split_with_sizes(send)]  # Repeats need no copy.
+    peers, waits = [(me + step) % len(send) for step in range(1, len(send))], []
+    for peer, part in ((peer, inbox[peer]) for peer in peers if receive[peer]):
+        if links and part.nbytes <= LARGEST_MESSAGE:
+            waits.append(links[peer].receive(part))
+        else:
+            waits.append(dist.irecv(part, group=group, group_src=peer, tag=_TAG).wait)
+    for peer, part in ((peer, outbox[peer]) for peer in peers if send[peer]):
+        if links and part.nbytes <= LARGEST_MESSAGE:
+            waits.append(links[peer].send(part))
+        else:
+            waits.append(dist.isend(part, group=group, group_dst=peer, tag=_TAG).wait)
     inbox[me].copy_(outbox[me])
-    return received, works
+    return received, waits
 
 
 def in_graph(tensor: Tensor, wanted: bool) -> Tensor:
@@ -114,15 +125,16 @@ class _Channel:
         self.pending = *start_duplex(rows, *counts, self.group), columns, dtypes, homeward
 
     def collect(self) -> tuple[Any, ...]:
-        (rows, works, columns, dtypes, homeward), self.pending = self.pending, None
+        (rows, waits, columns, dtypes, homeward), self.pending = self.pending, None
         _, _, plan, compression, backend, _ = self.route
-        for work in works:
-            work.wait()
+        for wait in waits:
+            wait()
         parts = [
             dtype and rows.detach() for dtype in dtypes
         ]  # A work may still hold `rows` itself.
         for index, (own, dtype) in (columns or {}).items():
-            parts[index] = rows[:, own].view(dtype).contiguous()
+            part = rows[:, own].view(dtype)
+            parts[index] = part.contiguous() if dtype.is_floating_point else part  # For kernels.
         if compression is not None and parts[0] is not None:
             parts[0] = compression.decode(parts[0], dtypes[0])
         if plan is not None and homeward:
@@ -132,14 +144,15 @@ class _Channel:
 
 def _packed(parts: dict[int, Tensor]) -> tuple[Tensor, dict[int, tuple[slice, torch.dtype]]]:
     """The rows of all parts side by side, as bytes, and each part's columns and dtype."""
-    widths = [part.shape[1] * part.element_size() for part in parts.values()]
-    *starts, end = itertools.accumulate((w + -w % _ALIGNMENT for w in widths), initial=0)
-    first, columns = next(iter(parts.values())), {}
-    rows = first.new_empty(len(first), end, dtype=torch.uint8)
-    for (index, part), start, width in zip(parts.items(), starts, widths, strict=True):
-        columns[index] = slice(start, start + width), part.dtype
-        rows[:, start : start + width].view(part.dtype).copy_(part.detach())
-    return rows, columns
+    pieces, columns, start = [], {}, 0
+    for index, part in parts.items():
+        width = part.shape[1] * part.element_size()
+        flat = part.detach().contiguous().as_strided([part.numel()], [1])  # Even of one element.
+        pieces.append(flat.view(torch.uint8).view(len(part), width))
+        columns[index], padding = (slice(start, start + width), part.dtype), -width % _ALIGNMENT
+        pieces += [pieces[-1].new_zeros(len(part), padding)] if padding else []
+        start += width + padding
+    return torch.cat(pieces, dim=1), columns
 
 
 class _Start(torch.autograd.Function):
@@ -164,20 +177,26 @@ class _Wait(torch.autograd.Function):
         # Activation checkpointing recomputes from the first use of a saved tensor up to the last
         # one saved. Saving one here makes every rank repeat the whole all-to-all, at the same time.
         ctx.save_for_backward(ticket)
+        ctx.set_materialize_grads(False)  # Or autograd would fill a gradient for the ids.
+        ctx.shapes = [(tensor.shape, tensor.dtype) for tensor in tensors]
         ctx.mark_non_differentiable(
             *itertools.compress(tensors, (not n for n in channel.need_grad))
         )
         return tensors
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[None, Tensor]:
+    def backward(ctx: Any, *given: Tensor | None) -> tuple[None, Tensor]:
         (ticket,), channel = ctx.saved_tensors, ctx.channel
-        needed = zip(grads, channel.need_grad, strict=True)
-        channel.post(
-            [grad.detach() if need else None for grad, need in needed], not channel.homeward
-        )
-        zero = torch.zeros_like(ticket)
-        return None, _FirstOrder.apply(zero, ticket, *grads) if torch.is_grad_enabled() else zero
+        grads = [
+            ticket.new_zeros(shape, dtype=dtype) if need and grad is None else grad
+            for grad, need, (shape, dtype) in zip(given, channel.need_grad, ctx.shapes, strict=True)
+        ]
+        with torch.no_grad():
+            channel.post(grads, not channel.homeward)
+        nothing = torch.empty_like(ticket)
+        if torch.is_grad_enabled():
+            nothing = _FirstOrder.apply(nothing, ticket, *grads)
+        return None, nothing
 
 
 class _FirstOrder(torch.autograd.Function):

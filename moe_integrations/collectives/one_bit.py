@@ -92,11 +92,11 @@ class OneBitAllReduce:
     def _send(self, rows: Tensor) -> Callable[[], Tensor]:
         """Starts sending row r to rank r. Call the result for a row from each rank."""
         ones = [1] * self._size
-        received, works = start_duplex(rows, ones, ones, self._group)
+        received, waits = start_duplex(rows, ones, ones, self._group)
 
         def arrival() -> Tensor:
-            for work in works:
-                work.wait()
+            for wait in waits:
+                wait()
             return received
 
         return arrival

@@ -70,9 +70,10 @@ class Dispatcher:
     def _plan(self, ids: Tensor) -> tuple[Plan, Tensor]:
         """Before the handshake: the rows to send, and the counts [peer, column] to announce."""
         ranks = (ids // self.slots).sort(dim=1).values
-        once = torch.cat([ranks[:, :1], ranks[:, 1:].where(ranks.diff(dim=1) > 0, -1)], dim=1)
-        plan = sort(once, self.size, None, self._backend)
-        return plan, torch.stack([plan.offsets.diff(), count(ranks.view(1, -1), self.size)[0]], 1)
+        assignments = count(ranks.reshape(1, -1), self.size)[0]
+        ranks[:, 1:].masked_fill_(ranks[:, 1:] == ranks[:, :-1], -1)  # A token goes to a rank once.
+        plan = sort(ranks, self.size, None, self._backend)
+        return plan, torch.stack([plan.offsets.diff(), assignments], dim=1)
 
     def _route(self, plan: Plan, sent: Tensor, received: Tensor) -> Route:
         """After the handshake, from the counts [peer, column] in both directions."""

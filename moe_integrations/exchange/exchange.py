@@ -80,6 +80,7 @@ class Exchange:
     deep_copies: int = 0  # and how many copies lie between the layer and its original.
     watch: Callable[[Any], None] | None = None  # It is shown the layer in each call that trains.
     dispatcher: Dispatcher = None  # type: ignore[assignment]
+    arrivals: Tensor | None = None  # The sum of the offsets [slots + 1] of the experts' plans.
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Exchange":
         handshake, watch = Handshake(self.handshake.placement), copy.deepcopy(self.watch, memo)
@@ -107,8 +108,8 @@ class Exchange:
     ) -> tuple[Tensor, Any, Any]:
         """Collective. x [T, D], experts and weights [T, k] -> y [T, D_out].
 
-        It also returns the statistics `sums`, added up over all ranks if the call has gradients,
-        and the result of `meanwhile`, which runs while the tokens are on their way.
+        It also returns the total of the statistics `sums` over all ranks, or None if the call has
+        no gradients, and the result of `meanwhile`, which runs while the tokens are on their way.
         """
         placement = self.handshake.placement
         if placement.replicas > 1 and torch.is_grad_enabled():
@@ -116,17 +117,14 @@ class Exchange:
             x = in_graph(x, any(hasattr(module, "unshard") for module in layer.experts.modules()))
         with self.handshake.turn(x.device):
             call = self._describe(layer, x, weights, chunks, slice_mode)
-            own = sums.detach() if sums is not None and call.gradients else None
+            own = sums if call.gradients else None
             if placement.exchange_size > 1:
                 y, other, totals = self._across_ranks(layer, x, ids, weights, call, own, meanwhile)
             else:
                 totals = None if own is None else self.handshake.start_sum(call, own)
                 chunk = _Chunk(x, layer.expert_map.locate(ids), weights, rows=rows)
                 y, other = self._round_trip(layer, [chunk], None, False, meanwhile)
-            if totals is not None and sums is not None and own is not None:
-                # The value of all ranks, with the gradient that DDP's mean over ranks makes exact.
-                sums = (totals() + len(placement.ranks) * (sums - own)) / placement.tensor_parallel
-        return y, sums, other
+            return y, totals and totals(), other
 
     def serve(self, layer: Experts, call: Call, agreement: Agreement, device: torch.device) -> None:
         """Collective. Takes part in the peers' `call`, with no tokens."""

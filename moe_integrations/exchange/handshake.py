@@ -17,12 +17,14 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn import functional as F
 
 from moe_backends._torch import after_backward, assert_on_device, will_run_in_backward
 from moe_backends.checks import check_range
-from moe_integrations.collectives.all_to_all import start_all_to_all
+from moe_integrations.collectives.all_to_all import start_all_to_all, start_duplex
 from moe_integrations.collectives.compression import EXCHANGE_DTYPES
 from moe_integrations.collectives.groups import from_every_rank, require_same
+from moe_integrations.collectives.shared_memory import links_of
 from moe_integrations.exchange.dispatcher import NODE_TOKENS, RELAYED_TOKENS
 from moe_integrations.exchange.options import MAX_CHUNKS, SLICE_MODES
 from moe_integrations.exchange.placement import Placement
@@ -148,8 +150,9 @@ class Handshake:
         room = _room.get(self.placement.group("exchange"), 0)
         fit = sums is not None and len(sums) <= room and sums.dtype == torch.float64
         carried = sums if fit else None
-        sent, received, work = self._post(call, device, counts, carried)
-        work.wait()
+        sent, received, waits = self._post(call, device, counts, carried)
+        for wait in waits:
+            wait()
         both = torch.stack([sent[:, : self._counts_end], received[:, : self._counts_end]]).cpu()
         calls = [Call(*fields) for fields in both[1, :, :_FIELDS].tolist()]
         if self.placement.tensor_parallel > 1 or len({c[:_AGREED] for c in calls}) > 1:
@@ -196,8 +199,9 @@ class Handshake:
             after_backward(end)
             due = {first, *filter(will_run_in_backward, _awaiting_backward[self.placement])}
             call = Call(Status.BACKWARD, serial=hash(tuple(sorted({node.serial for node in due}))))
-            sent, received, work = self._post(call, device)
-            work.wait()
+            sent, received, waits = self._post(call, device)
+            for wait in waits:
+                wait()
         if not sent.is_cpu:  # Reading the headers would wait for the device.
             assert_on_device((received == sent).all(), _SAME_ORDER)
         elif not torch.equal(received, sent):
@@ -211,12 +215,11 @@ class Handshake:
         device: torch.device,
         counts: Sequence[Tensor] = (),
         sums: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor, dist.Work]:
-        """Starts swapping the headers [peer, width]: those sent, those to come, and the work."""
+    ) -> tuple[Tensor, Tensor, list[Callable[[], object]]]:
+        """Starts swapping the headers [peer, width]: those sent, those to come, and what waits."""
         placement, end, group = self.placement, self._counts_end, self.placement.group("exchange")
-        fields = torch.tensor(call, device="cpu").to(device, non_blocking=True)
-        sent = fields.new_zeros(placement.exchange_size, end + _room.get(group, 0))
-        sent[:, :_FIELDS] = fields
+        fields = F.pad(torch.tensor(call, device="cpu"), (0, end + _room.get(group, 0) - _FIELDS))
+        sent = fields.repeat(placement.exchange_size, 1).to(device, non_blocking=True)
         for room, own in zip(sent[:, _FIELDS:end].chunk(MAX_CHUNKS, 1), counts, strict=False):
             room[:, : own.shape[1]] = own
             if placement.expert_slices > 1:
@@ -224,7 +227,11 @@ class Handshake:
         if sums is not None:
             sent[:, end : end + len(sums)] = sums.view(torch.int64)
         ones = [1] * len(sent)
-        return sent, *start_all_to_all(sent, ones, ones, group)
+        if sent.is_cpu and links_of.get(group):
+            return sent, *start_duplex(sent, ones, ones, group)
+        # Unlike gloo's sends and receives, its collective goes on if nobody waits for it.
+        received, work = start_all_to_all(sent, ones, ones, group)
+        return sent, received, [work.wait]
 
     def _compare(self, calls: list[Call]) -> None:
         self._require_same_pass(calls)

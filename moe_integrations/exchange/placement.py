@@ -9,6 +9,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
+from moe_integrations.collectives import shared_memory
 from moe_integrations.collectives.groups import world_timeout
 
 # Groups cannot be copied or pickled, so layers look them up. They go when their world goes.
@@ -87,7 +88,9 @@ class Placement:
             "rail": self.ranks_per_node,
         }
         for kind in filter(needed.get, needed):
-            self.group(kind)
+            group = self.group(kind)
+            if kind in ("exchange", "slices", "node"):
+                shared_memory.connect(group)
 
     @functools.cached_property
     def _shapes(self) -> dict[str, tuple[int, int]]:

@@ -77,6 +77,12 @@ class ExpertMap:
         ranks = itertools.product(enumerate(self.table), range(self.slices))
         return [Shard(row, o, len(self.table), piece, self.slices) for (o, row), piece in ranks]
 
+    @functools.cached_property
+    def owners(self) -> list[int]:
+        """Each expert's row of the table."""
+        by_expert = {expert: owner for owner, row in enumerate(self.table) for expert in row}
+        return [by_expert[expert] for expert in range(len(by_expert))]
+
     def locate(self, ids: Tensor, piece: int | None = None) -> Tensor:
         """Experts [T, k] -> the slots that hold them, numbered rank by rank. -1 stays -1.
 

@@ -88,6 +88,7 @@ class MoEConfig(_LayoutFlags):
     moe_z_loss_wt: float = option(0.0, "the router z-loss's weight")
     moe_backend: str = option("auto", "the kernels; `moe doctor` lists them")
 
+    moe_rebalance_every: int = option(0, "updates between moves of experts that even the load")
     moe_per_rank_checkpoints: bool = option(False, "each rank saves a file, and nothing is joined")
 
     @property
@@ -144,6 +145,9 @@ def _check_combinations(config: MoEConfig) -> None:
     faults = {
         "--dummy-a2a trains wrong weights; time the exchange with --record-a2a-perf-stats": (
             config.dummy_a2a
+        ),
+        "--moe-rebalance-every cannot be used with --moe-per-rank-checkpoints": (
+            config.moe_rebalance_every and config.moe_per_rank_checkpoints
         ),
         "--moe-top1-expert contradicts --moe-top-k; give one of them": (
             config.moe_top1_expert and config.moe_top_k > 2

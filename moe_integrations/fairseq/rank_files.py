@@ -51,6 +51,8 @@ def saving_own_file(cfg: Any, trainer: Trainer) -> contextlib.ExitStack:
 def _describe_shards(trainer: Trainer) -> dict[str, Any]:
     model: Any = trainer.get_model()
     held = held_experts(model)
+    if len({layer.expert_map for layer in moe_layers(model)}) > 1:
+        raise Refused("--moe-per-rank-checkpoints cannot be used once experts have moved")
     sharded = {name: held[id(p)] for name, p in model.named_parameters() if id(p) in held}
     return {
         "parts": [shard.marker for shard in moe_layers(model)[0].expert_map.shards],

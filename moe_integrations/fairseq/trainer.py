@@ -78,6 +78,8 @@ def _train_step(trainer: Trainer, stock: Stock, samples: Any, raise_oom: bool = 
         logging_output = stock(samples, raise_oom=raise_oom)
     if moe_layers(trainer.get_model()):
         end_balance_step(trainer.get_model())
+    if is_sharded(trainer) and logging_output is not None:  # After an overflow it is None.
+        training.rebalance_if_due(trainer)
     return logging_output
 
 

@@ -13,11 +13,13 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from moe_integrations._patching import Around, Stock, patch
+from moe_integrations._toolkit.layers import SHARD_KEY
 from moe_integrations._toolkit.ranks import Layout, size_of
 from moe_integrations._toolkit.training import (
     GradientSync,
     filler_step,
     materialize,
+    rebalance,
     serve_experts,
     shard_experts,
 )
@@ -65,6 +67,23 @@ def _spread(model: nn.Module, config: MoEConfig) -> None:
     tag_experts(model)  # Allocating has cleared the tags.
     if config.moe_normalize_expert_grad == "sqrt_world_size":
         GradientSync(model).use_sqrt_scale()
+
+
+def rebalance_if_due(trainer: Trainer) -> None:
+    """Collective. fairseq's fp32 copies, of the weights and of their average, move too."""
+    model = trainer.get_model()
+    every = moe_layers(model)[0].config.moe_rebalance_every
+    if not every or trainer.get_num_updates() % every:
+        return
+    weights = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    pairs = zip(weights, trainer.optimizer.params, strict=False)
+    copies = {weight: [copy] for weight, copy in pairs if copy is not weight}
+    averages = trainer.ema.fp32_params if trainer.cfg.ema.store_ema else {}
+    own = trainer.ema.model.state_dict(keep_vars=True) if averages else {}
+    copies |= {tensor: [averages[name]] for name, tensor in own.items() if name in averages}
+    rebalance(model, trainer.optimizer.optimizer, None, copies)
+    if averages:
+        averages |= {n: t for n, t in model.state_dict().items() if n.endswith(SHARD_KEY)}
 
 
 def wrap_in_ddp(stock: Stock, args: Any, model: nn.Module, *others: Any, **kwargs: Any) -> Any:

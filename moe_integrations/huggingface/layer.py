@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from moe_backends import Plan
 from moe_backends._torch import child, in_reentrant_first_pass
 from moe_backends.records import as_dtype
 from moe_integrations._toolkit.layers import (
@@ -52,6 +53,7 @@ class ExpertsLayer(ShardableLayer):
     """
 
     adapters: list[Any] = []  # PEFT's wrappers round `experts`.  # noqa: RUF012
+    name_suffix = ".moe_layer"
     ran_reentrant = False  # Its last call had no graph, and nor had its router's.
 
     def __init__(self, experts: nn.Module) -> None:
@@ -60,6 +62,13 @@ class ExpertsLayer(ShardableLayer):
         vars(self)["experts"] = experts
         self.adapters = []
         self._slicing = slicing_of(experts, count)
+
+    def routing_group(self) -> int:
+        config: Any = self.experts.config
+        groups = getattr(config, "n_group", None) or 1
+        return (
+            self.num_experts // groups if (getattr(config, "topk_group", None) or 1) < groups else 1
+        )
 
     def slicing(self) -> tuple[int, dict[str, ShardSpec]] | None:
         return self._slicing
@@ -94,10 +103,9 @@ class ExpertsLayer(ShardableLayer):
         self.ran_reentrant = self.placement is not None and in_reentrant_first_pass()
         return self.mix(x, ids, weights)
 
-    def run_experts(
-        self, x: Tensor, ids: Tensor, weights: Tensor, rows: int | None, slices: Slices | None
+    def _run_other_experts(
+        self, x: Tensor, plan: Plan, weights: Tensor, slices: Slices | None
     ) -> Tensor:
-        plan = sort(ids, len(self.shard.experts), rows, self.backend)
         scale = GradientSync.common_scale(self.placement) if self._common_norm() else 1
         updates = active_updates(self.adapters, self, slices)
         return compute(self.experts, x, plan, weights, updates, slices, scale)

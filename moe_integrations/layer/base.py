@@ -1,12 +1,14 @@
 """What every layer of experts has, whoever routes for it. Adapters come in here."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from moe_backends._torch import inside_compiled
+from moe_backends import Plan
+from moe_backends._torch import in_backward, inside_compiled
 from moe_integrations.collectives.dtensors import is_dtensor
 from moe_integrations.collectives.groups import device_of
 from moe_integrations.collectives.slices import Slices
@@ -29,6 +31,8 @@ from moe_integrations.ops.tokens import sort
 
 Layer = TypeVar("Layer", bound=nn.Module)
 SHARD_KEY = "expert_shard"  # In a state dict: which shard the experts' tensors are.
+# Those of this process, copies included, in the order in which they came to be.
+every_sharded_layer: "weakref.WeakKeyDictionary[Any, None]" = weakref.WeakKeyDictionary()
 
 
 class ExpertLayer(nn.Module):
@@ -51,6 +55,8 @@ class ExpertLayer(nn.Module):
         super().__setstate__(state)
         if "cuts" in state:
             old_pickles.upgrade(self, ExpertLayer.connect)  # A subclass has its hooks already.
+        if self.exchange is not None:
+            every_sharded_layer[self] = None
 
     @property
     def adapters(self) -> list[Any]:
@@ -74,6 +80,7 @@ class ExpertLayer(nn.Module):
         sizes = placement.expert_parallel, placement.expert_slices
         self.follow(ExpertMap.initial(self.num_experts, *sizes))
         exchange.configure(self)
+        every_sharded_layer[self] = None
 
     def follow(self, expert_map: ExpertMap) -> None:
         """From now on the slots hold the experts that `expert_map` says. No tensor moves."""
@@ -104,9 +111,25 @@ class ExpertLayer(nn.Module):
         self, x: Tensor, ids: Tensor, weights: Tensor, rows: int | None, slices: Slices | None
     ) -> Tensor:
         """x [T, D], slots and weights [T, k] -> [T, D_out]. `rows` bounds the live ids."""
-        plan, experts = sort(ids, len(self.shard.experts), rows, self.backend), self.experts
+        exchange, experts = self.exchange, self.experts
+        arrived = exchange is not None and exchange.dispatcher.size > 1
+        plan = sort(ids, len(self.shard.experts), None if arrived else rows, self.backend)
+        if arrived:  # The handshake has counted the rows, so that bound needs no check.
+            plan = plan._replace(order=plan.order[:rows])
         if isinstance(experts, MLP) and not self.weigh_input:
-            return experts(x, plan, weights, slices)
+            y = experts(x, plan, weights, slices)
+        else:
+            y = self._run_other_experts(x, plan, weights, slices)
+        if exchange is not None and arrived and not in_backward():
+            so_far = exchange.arrivals
+            exchange.arrivals = (
+                plan.offsets if so_far is None else so_far.to(x.device) + plan.offsets
+            )
+        return y
+
+    def _run_other_experts(
+        self, x: Tensor, plan: Plan, weights: Tensor, slices: Slices | None
+    ) -> Tensor:
         callee, updates, adapters = self._callee(), None, self.adapters
         if adapters and all(adapter.parameter_name.startswith("w_") for adapter in adapters):
             callee, updates = self.bare_experts, active_updates(adapters, self, slices)
@@ -137,6 +160,11 @@ class ShardableLayer(ExpertLayer):
 
     idle = False  # Set in a filler step, in which every token counts as masked.
     checks_weights = True  # Whether the ranks compare their weights early in training.
+    name_suffix = ""  # The end of its module name, if users know it by its parent's.
+
+    def routing_group(self) -> int:
+        """If the router limits a token to some groups of consecutive experts, a group's size."""
+        return 1
 
     def slicing(self) -> tuple[int, dict[str, ShardSpec]] | None:
         """The hidden size, and how it cuts each tensor; None if the experts cannot be sliced."""

@@ -1,5 +1,6 @@
 """The MoE layer."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,7 +26,7 @@ from moe_integrations.layer.statistics import LastCall, StepCounts
 from moe_integrations.ops.library import autocast
 from moe_integrations.ops.tokens import as_rows
 from moe_integrations.routing.balance import Balance, Sums, z_loss
-from moe_integrations.routing.choice import ExpertChoice, capacity, seats
+from moe_integrations.routing.choice import ExpertChoice, GroupLimited, capacity, seats
 from moe_integrations.routing.record import Routing, flattened, top_scores, with_ids
 from moe_integrations.routing.routers import CosineRouter, Router
 
@@ -159,6 +160,12 @@ class MoE(BalancedLayer):
     def routers(self) -> list[nn.Module]:
         router = self.router
         return list(router) if isinstance(router, nn.ModuleList) else [router]
+
+    def routing_group(self) -> int:
+        choices = (getattr(router, "choice", None) for router in self.routers())
+        return math.lcm(
+            *(self.num_experts // c.groups for c in choices if isinstance(c, GroupLimited))
+        )
 
     def reset_parameters(self) -> None:
         """Draws the weights anew, as the constructor does under the same seed."""
@@ -298,9 +305,11 @@ class MoE(BalancedLayer):
         if self.exchange is None:
             shared, y = run_shared(), self.run_experts(*call, None)
         else:
-            own = None if transformed else sums.packed()
+            own = None if transformed else sums.detached().packed()
             y, totals, shared = self.exchange(self, *call, own, run_shared, chunks, slice_mode)
-            sums = sums if transformed else Sums.unpack(totals)
+            if totals is not None:
+                placement = self.exchange.handshake.placement
+                sums = sums.over_ranks(totals, len(placement.ranks), placement.tensor_parallel)
         if shared is not None:
             if shared.shape[1] != y.shape[1]:
                 raise ValueError(f"output_dim is {shared.shape[1]}; the experts give {y.shape[1]}")

@@ -21,6 +21,7 @@ from moe_integrations._toolkit.ranks import Layout, device_of, from_every_rank
 from moe_integrations._toolkit.training import (
     filler_step,
     find_wrong_weight,
+    rebalance,
     replicas_agree,
     rows_in,
     serve_experts,
@@ -38,11 +39,13 @@ _UNEVEN_COMBINATION = (
 class Lockstep(pl.Callback):
     """`MoEStrategy` puts this before all other callbacks, for the length of a run."""
 
-    def __init__(self, trainer: Any, layout: Layout, count: Callable[[Any], Any]) -> None:
+    def __init__(
+        self, trainer: Any, layout: Layout, count: Callable[[Any], Any], rebalance_every: int
+    ) -> None:
         self._weight, self.is_filler = 1.0, False
         self._counting: tuple[float, torch.Tensor, Any] | None = None
         self._trainer, self._module = trainer, trainer.lightning_module
-        self._layout, self._count = layout, count
+        self._layout, self._count, self._rebalance_every = layout, count, rebalance_every
         self._logs = StepLogs(self._module)
         self._batch, self._step, self._serving = (contextlib.ExitStack() for _ in range(3))
         self._wait_for_all: Callable[[], None] | None = None
@@ -153,6 +156,9 @@ class Lockstep(pl.Callback):
             self._logs.rows, self.is_filler, self._someone_is_dry = None, False, False
             if self._trainer.global_step > self._global_step:
                 self._look_for_drift()
+            every = self._rebalance_every
+            if every and self._trainer.global_step // every > self._global_step // every:
+                rebalance(self._module, self._trainer.optimizers, None, {})
             if signals and self._trainer.global_step > self._global_step:
                 self._signal = None
                 self._requeue(*signals[0])

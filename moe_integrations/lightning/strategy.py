@@ -51,6 +51,7 @@ class MoEStrategy(DDPStrategy):
         checkpoint: "full", one ordinary file, or "sharded", a folder that each rank writes to.
         count: what a training batch's loss is the mean over; by default its rows.
         pad_samplers: let a DistributedSampler repeat samples to even out the ranks, as under DDP.
+        rebalance_every: above 0, it calls `rebalance_experts` after every so many optimizer steps.
         ddp_options: those of `DDPStrategy`.
     """
 
@@ -69,11 +70,14 @@ class MoEStrategy(DDPStrategy):
         checkpoint: str = "full",
         count: Callable[[Any], Any] | None = None,
         pad_samplers: bool = False,
+        rebalance_every: int = 0,
         **ddp_options: Any,
     ) -> None:
         super().__init__(**ddp_options)
         check_choice("checkpoint", checkpoint, ["full", "sharded"])
         check_int("tensor_parallel", tensor_parallel)
+        check_int("rebalance_every", rebalance_every, 0)
+        self._rebalance_every = rebalance_every
         if fsdp and (
             unused := list(self._ddp_kwargs) + ["ddp_comm_hook"] * bool(self._ddp_comm_hook)
         ):
@@ -142,7 +146,7 @@ class MoEStrategy(DDPStrategy):
         return [c._average_model.module for c in averaging if c._average_model is not None]
 
     def setup(self, trainer: Any) -> None:
-        self._lockstep = Lockstep(trainer, self._shard(), self._count)
+        self._lockstep = Lockstep(trainer, self._shard(), self._count, self._rebalance_every)
         has_aux_loss = any(isinstance(callback, AuxLoss) for callback in trainer.callbacks)
         ours = [self._lockstep] if has_aux_loss else [AuxLoss(), self._lockstep]
         self._run = run = contextlib.ExitStack()

@@ -1,9 +1,10 @@
 """What the three optimizers share: their ranks, the frame of a step, and their state dict."""
 
+import contextlib
 import warnings
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -203,6 +204,18 @@ class CompressedOptimizer(Optimizer):
         return True
 
     # State
+
+    @contextlib.contextmanager
+    def _all_in_state(self) -> Iterator[None]:
+        """For `rebalance_experts`: inside, `state` holds the error feedback too, to be changed."""
+        buckets = self._spread.buckets if self._spread else []
+        for bucket in buckets:
+            replica_state.lend_errors(bucket)
+        try:
+            yield
+        finally:
+            for bucket in buckets:
+                replica_state.take_errors(bucket)
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's state, error feedback included. It is not a collective."""

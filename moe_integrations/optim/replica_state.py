@@ -77,8 +77,15 @@ def inherited(entries: Entries, replicas: Replicas, device: torch.device) -> Ent
     return state
 
 
+def lend_errors(bucket: Bucket) -> None:
+    """Puts copies of the bucket's errors in the slots' states."""
+    for name, error in zip(ERRORS, bucket.errors() or (), strict=False):
+        for slot, part in zip(bucket.slots, bucket.split(error), strict=True):
+            slot.state[name] = part
+
+
 def take_errors(bucket: Bucket) -> None:
-    """Moves the errors that `inherited` left in the slots' states into the bucket."""
+    """Moves the errors that `inherited` or `lend_errors` left in the states into the bucket."""
     if any(ERRORS[0] in slot.state for slot in bucket.slots):
         worker, server = (torch.zeros_like(bucket.flat) for _ in ERRORS)
         for name, flat in zip(ERRORS, (worker, server), strict=True):

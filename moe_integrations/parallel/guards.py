@@ -38,6 +38,7 @@ _JOIN_ADVICE = (
     "DDP's join() cannot run the experts of a rank that is out of batches. "
     "Use moe_integrations.EvenBatches(loader, model)"
 )
+stepped_optimizers: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
 
 
 def hide_experts_from_ddp(model: nn.Module) -> None:
@@ -66,7 +67,12 @@ def guard(layer: ExpertLayer) -> None:
 
 @functools.cache
 def _guard_optimizers() -> None:
-    register_optimizer_step_pre_hook(lambda optimizer, *_: refuse_mixing_optimizer(optimizer))
+    def before_step(optimizer: Optimizer, *_: object) -> None:
+        stepped_optimizers.add(optimizer)
+        if hasattr(optimizer, "process_group"):
+            refuse_mixing_optimizer(optimizer)
+
+    register_optimizer_step_pre_hook(before_step)
 
 
 def refuse_mixing_optimizer(optimizer: Optimizer, model: nn.Module | None = None) -> None:

@@ -44,6 +44,21 @@ class Sums(NamedTuple):
         scalars = [zero + self.tokens, *rest]
         return torch.cat([torch.stack(scalars), *fields[_SCALARS:]])
 
+    def over_ranks(self, totals: Tensor, ranks: int, copies: int) -> "Sums":
+        """The packed `totals` of all ranks, of which every `copies` hold the same tokens.
+
+        They get the gradient that a mean over ranks, as DDP takes it, makes exact.
+        """
+        totals = totals if copies == 1 else totals / copies
+        return Sums(
+            *(
+                total.add(own - own.detach(), alpha=ranks // copies)
+                if isinstance(own, Tensor) and own.requires_grad
+                else total
+                for total, own in zip(Sums.unpack(totals), self, strict=True)
+            )
+        )
+
     @staticmethod
     def length(experts: int) -> int:
         """Of the packed vector."""

@@ -15,15 +15,11 @@ PER_RANK = "--moe-per-rank-checkpoints"
 GENERATE = "--cpu --batch-size 2 --beam 2 --max-len-b 6 --required-batch-size-multiple 1 --path"
 
 
-def assert_same_state(actual, expected):
-    assert_same_weights(actual, expected)
+def assert_same_state(actual, expected, tolerance=1e-5):
+    assert_same_weights(actual, expected, tolerance)
     for key in ("ema", "ema_fp32_params"):
-        assert_same_weights(
-            actual, expected, entry=lambda state, key=key: state["extra_state"][key]
-        )
-    assert_same_weights(
-        actual, expected, entry=lambda state: state["last_optimizer_state"]["state"]
-    )
+        assert_same_weights(actual, expected, tolerance, lambda s, key=key: s["extra_state"][key])
+    assert_same_weights(actual, expected, tolerance, lambda s: s["last_optimizer_state"]["state"])
 
 
 @pytest.mark.slow_except("one-file")
@@ -40,6 +36,26 @@ def test_four_ranks_resume_on_two_and_generate_on_one(trained, pairs, tmp_path, 
         for folder in (tmp_path, expected)
     )
     assert ours == theirs != []
+
+
+def _note_moves():
+    from moe_integrations.parallel import moves
+
+    move = moves.move
+    moves.move = lambda *arguments: print("experts moved") or move(*arguments)
+
+
+@pytest.mark.slow_except("-1e-05")
+@pytest.mark.parametrize(("precision", "tolerance"), [("", 1e-5), ("--bf16 --max-update 3", 2e-2)])
+def test_experts_move_with_their_state_their_fp32_copies_and_their_average(
+    trained, pairs, tmp_path, precision, tolerance
+):
+    flags = f"{STATE} --moe-expert-count 8 --update-freq 2 {precision}"
+    moving = "--moe-rebalance-every 1 --save-dir"
+    output = run("train", pairs, MOE, flags, moving, tmp_path, ranks=2, before=_note_moves)
+    assert "experts moved" in output
+    expected = trained(flags, 2)[0] if precision else trained(f"{flags} --update-freq 4")[0]
+    assert_same_state(tmp_path, expected, tolerance)
 
 
 def _read_only_own_file():

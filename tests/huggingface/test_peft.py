@@ -3,9 +3,10 @@ import contextlib
 import pytest
 import torch
 
-from moe_integrations import EvenBatches, parallelize, shard_experts
+from moe_integrations import EvenBatches, parallelize, rebalance_experts, shard_experts
 from moe_integrations.huggingface import from_pretrained
-from tests.huggingface.models import assert_same, batch, continued, gradients, step, tiny
+from tests.huggingface.models import assert_same, batch, continued, gradients, share, step, tiny
+from tests.parallel.layouts import shuffled_maps, skewed_loads
 from tests.ranks import run_ranks
 
 peft = pytest.importorskip("peft")
@@ -28,6 +29,28 @@ def test_adapters_train_as_on_stock():
         model(**batch()).loss.backward()
     assert sum(".experts." in name for name in gradients(ours)) == 8
     assert_same(gradients(ours), gradients(stock))
+
+
+def moved_between_steps(rank, with_adapters, folder):
+    with shuffled_maps():
+        model = from_pretrained(folder)
+    ddp = parallelize(model := adapted(model) if with_adapters else model)
+    for seed in range(2):
+        step(model, ddp(**batch(share(rank, 2))).loss)
+        report = rebalance_experts(ddp, loads=skewed_loads(ddp, seed))
+        assert all(name.endswith("experts") and one.experts_moved for name, one in report.items())
+    return model(**batch()).logits.detach()
+
+
+@pytest.mark.slow_except("True")
+@pytest.mark.parametrize("with_adapters", [False, True])
+def test_experts_load_into_any_map_and_move(with_adapters, tmp_path):
+    (stock := tiny("qwen3_moe", "eager")).save_pretrained(tmp_path)
+    stock = adapted(stock) if with_adapters else stock
+    for _ in range(2):
+        step(stock, stock(**batch()).loss)
+    for logits in run_ranks(2, moved_between_steps, with_adapters, tmp_path):
+        torch.testing.assert_close(logits, stock(**batch()).logits, rtol=1e-3, atol=1e-3)
 
 
 def train_generate_merge(rank, kind, layout, adapt_first, folder):

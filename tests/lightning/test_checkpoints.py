@@ -3,6 +3,7 @@
 import functools
 import os
 import signal
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.trainer.connectors import signal_connector
 
+from moe_integrations.parallel import moves
 from tests.lightning.modules import UNEVEN, Module, fit, loader, trainer_for
 from tests.models import assert_same
 from tests.ranks import run_ranks
@@ -47,6 +49,25 @@ def test_saved_on_2_ranks_resumes_on_1_and_4(form, fsdp, tmp_path):
     if form == "full":
         assert_same(Module.load_from_checkpoint(path, weights_only=True).state_dict(), state, 0)
         assert_same(fit(None, ROWS[2], resume=path)[0], expected)
+
+
+class WithAdam(Module):
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), 0.05, eps=1e-3)
+
+
+def rebalancing(rank, strategy):
+    with mock.patch.object(moves, "move", wraps=moves.move) as move:
+        options = {} if strategy.get("fsdp") else {"callbacks": [WeightAveraging()]}
+        return fit(rank, ROWS[2], strategy, WithAdam, **options)[0], move.call_count
+
+
+@pytest.mark.slow_except("False")
+@pytest.mark.parametrize("fsdp", [False, True])
+def test_experts_move_with_adam_s_state_and_their_average(fsdp):
+    state, moved = run_ranks(2, rebalancing, {"rebalance_every": 1, "fsdp": fsdp})[0]
+    assert moved
+    assert_same(state, rebalancing(None, {"fsdp": fsdp})[0])
 
 
 def best(rank, folder, strategy):

@@ -16,6 +16,7 @@ from moe_integrations import (
     add_aux_loss,
     aux_loss_in_backward,
     clip_grad_norm_,
+    expert_ranks,
     full_state_dict,
     parallelize,
 )
@@ -34,6 +35,15 @@ def shuffled_maps():
         return ExpertMap(tuple(tuple(order[owner::owners]) for owner in range(owners)), slices)
 
     return mock.patch.object(ExpertMap, "initial", shuffled)
+
+
+def skewed_loads(model, seed):
+    """For `rebalance_experts`: the experts that rank 0 now holds are far busier than the rest."""
+    generator = torch.Generator().manual_seed(seed)
+    return {
+        name: (1 + torch.rand(len(ranks), generator=generator)) * (1 + 9 * (ranks == 0))
+        for name, ranks in expert_ranks(model).items()
+    }
 
 
 def without_sync(model, skip):

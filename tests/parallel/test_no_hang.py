@@ -18,10 +18,12 @@ from moe_integrations import (
     parallelize,
     routing_stats,
     shard_experts,
+    skip_weight_checks,
 )
 from tests.models import DIM, KINDS, Net, assert_same, layer_with, loss_of, tokens
 from tests.oracle import assert_near
 from tests.ranks import run_ranks
+from tests.traffic import through_gloo, traffic
 
 
 def gradients_as_weights(model):
@@ -188,13 +190,26 @@ def counted(rank):
 
     dist.isend = spy
     add_aux_loss(layer, torch.zeros(()))
-    add_aux_loss(layer, loss_of(layer(tokens(10, rank)))).backward()
+    with through_gloo():
+        add_aux_loss(layer, loss_of(layer(tokens(10, rank)))).backward()
     assert y.grad_fn is not None
     return rows[0]
 
 
 def test_a_token_travels_once_to_each_rank():
     assert run_ranks(2, counted) == [10, 10]  # Not once for each of its experts there.
+
+
+def collectives(rank):
+    shard_experts(net := Net())
+    skip_weight_checks(net)
+    with traffic() as sent:
+        add_aux_loss(net, loss_of(net(tokens(9, rank)))).backward()
+    return sent.calls
+
+
+def test_a_layer_takes_five_collectives_and_a_backward_pass_one():
+    assert run_ranks(2, collectives) == [2 * 5 + 1] * 2
 
 
 def copied(rank):

@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 import torch
 
+from moe_recipes.report import charts
 from moe_recipes.report.record import MAX_WINDOWS, Record, Window
+from moe_recipes.report.runs import read_runs
 from moe_recipes.training.preferences import preferred_tokens
 from moe_recipes.translation import record as translation
-from tests.recipes.runs import TEXT, TINY, moe_train
+from tests.recipes.runs import SAMPLES, TEXT, TINY, moe_train
 
 STEPS, TOKENS_A_STEP = 6, 4 * 16
 SMALL = [*TINY, "model.layers=2", "model.num_experts=4", "data.batch_size=4", "data.context=16"]
@@ -116,3 +118,26 @@ def test_an_expert_prefers_what_it_draws_not_what_is_common():
         [("d", 1.0)],
         [],
     ]
+
+
+def test_experts_move_and_the_losses_stay(whole, text, tmp_path):
+    record = record_of(tmp_path, text, "layout.rebalance_every=2")
+    assert column(record, "loss") == pytest.approx(column(whole[1], "loss"), abs=1e-5)
+    moves = column(record, "moves")
+    assert any(moves[2::2])
+    assert not any(moves[1::2] + column(whole[1], "moves"))
+    in_order = np.reshape(column(record, "counts"), (STEPS, 2, 2, 2)).sum(3).tolist()
+    first = np.flatnonzero(moves)[0]
+    assert column(record, "by_rank")[:first] == in_order[:first]
+    assert column(record, "by_rank")[first] != in_order[first]
+    drawn = {chart.title: chart.figure for chart in charts.loads(*read_runs([tmp_path]))}
+    assert drawn["Moves"].data[1].y.tolist() == moves
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_format_opens(version):
+    stored = json.loads((SAMPLES / f"record-v{version}.json").read_text())
+    record = Record.from_dict(stored)
+    assert [window.counts.tolist() for window in record.windows] == column(stored, "counts")
+    assert all((w.by_rank.sum(1) == w.counts.sum(1)).all() for w in record.windows)
+    assert any(window.moves for window in record.windows) == (version == 2)

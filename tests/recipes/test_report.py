@@ -66,7 +66,7 @@ def test_chromium_draws_every_chart_and_keeps_names_and_tokens_as_text(text, tmp
     assert errors == []
     seen = json.loads(last)
     curves = ["Loss", "Throughput", "Busiest expert", "Drops", "Dead experts"]
-    maps = ["Load by layer and expert", "Load by rank", "Load over time"]
+    maps = ["Load by layer and expert", "Load by rank", "Load by rank over time", "Load over time"]
     assert seen["drawn"] == [[name, 2] for name in curves] + 2 * [[name, 1] for name in maps]
     assert seen["runs"] == ["real", MARKUP]
     assert any(label.startswith(MARKUP) for label in seen["hover"])
@@ -77,6 +77,7 @@ def test_the_charts_show_the_figures_of_the_record():
     counts = np.array([[6, 2, 0, 0], [2, 2, 2, 2]])
     windows = [Window(2, 2, 0.5, 4, 3.0, 4, counts), Window(4, 2, 2.0, 4, 1.0, 0, counts[::-1])]
     run = Run("run", {}, Record(["a", "b"], 2, 2, 2, windows))
+    run.record.use_layout(2, 2)
     assert {c.title: c.figure.data[0].y.tolist() for c in charts.comparisons([run])} == {
         "Loss": [1.5, 0.5],
         "Throughput": [8, 2],
@@ -87,6 +88,7 @@ def test_the_charts_show_the_figures_of_the_record():
     assert {c.title: c.figure.data[0].z.tolist() for c in charts.loads(run)} == {
         "Load by layer and expert": [[1, 1, 1, 1], [3, 1, 0, 0]],
         "Load by rank": [[1, 1, 1, 1], [2, 2, 0, 0]],
+        "Load by rank over time": [[2, 1], [2, 1], [0, 1], [0, 1]],
         "Load over time": [[3, 1], [1, 1], [0, 1], [0, 1]],
     }
 
@@ -101,7 +103,7 @@ def test_runs_that_lack_records_say_so(text, tmp_path):
     for name, charts_drawn, words in (
         ("dense", 2, "no record of routing"),
         ("summary", 0, "<td>31.25</td>"),
-        ("unfinished", 8, "has not finished"),
+        ("unfinished", 9, "has not finished"),
     ):
         page = report(tmp_path / name).read_text("utf-8")
         assert (page.count('<div class="chart"'), words in page) == (charts_drawn, True)
@@ -128,7 +130,7 @@ def test_a_folder_of_runs_stands_for_them(tmp_path):
         (None, [], "has no summary.json or record.json"),
         ('{"format_version": 1, "lay', [], "cannot read .*record.json'"),
         ('{"format_version": 1}', [], "it has no 'layers'"),
-        ('{"format_version": 2}', [], "its format is 2"),
+        ('{"format_version": 3}', [], "its format is 3"),
         ("[]", ["--output", "summary.json"], "must end in .html"),
     ],
 )

@@ -29,6 +29,7 @@ def _run(
     subject: str | None,
     lm: Path | None,
     model: str | None,
+    rebalance: list[str] | None,
     shapes: list[str],
     random: int,
     dtypes: list[str],
@@ -37,6 +38,11 @@ def _run(
 ) -> None:
     shapes = shapes + random_shapes(random)
     given = {name: value for name in _FOR_THE_LAYER if (value := options.pop(name)) is not None}
+    if rebalance is not None:
+        if unused := [*given, *["shapes or --random"] * bool(shapes), *["link"] * bool(link)]:
+            raise ValueError(f"--{unused[0]} does not go with --rebalance")
+        _plan_for_model(*rebalance)
+        return
     if model is not None:
         output, backend = given.pop("output", None), options["backend"]
         others = {"shapes or --random": shapes, "link": link, "backend": backend != "auto"}
@@ -55,7 +61,7 @@ def _run(
         return
     if given or len(threads) > 1:
         raise ValueError(f"--{next(iter(given), 'threads, with several counts,')} is for the layer")
-    from moe_recipes.bench import all_reduce, bookkeeping, exchange, recipe_step
+    from moe_recipes.bench import all_reduce, bookkeeping, exchange, recipe_step, sharding
     from moe_recipes.corpus.tokenizer import require_transformers
 
     options["threads"] = threads[0]
@@ -71,7 +77,9 @@ def _run(
             raise ValueError("--strategy runs on loopback; leave out --link")
         bookkeeping.measure(20 * options["rounds"], options["backend"])
     elif subject is not None:
-        {"all-reduce": all_reduce, "recipe": recipe_step}[subject].compare(link, **options)
+        {"all-reduce": all_reduce, "recipe": recipe_step, "sharding": sharding}[subject].compare(
+            link, **options
+        )
     elif link is not None:
         exchange.compare(link, shapes or ["fine"], dtypes, **options)
 
@@ -88,6 +96,15 @@ def _time_model(*arguments: Any) -> None:
     from moe_recipes.bench import model
 
     model.run(*arguments)
+
+
+def _plan_for_model(name: str, text: str) -> None:
+    from moe_recipes.corpus.tokenizer import require_transformers
+
+    require_transformers()
+    from moe_recipes.bench import sharding
+
+    sharding.plan_for_model(name, Path(text))
 
 
 def _name_missing(peers: list[str]) -> None:
@@ -116,6 +133,7 @@ def add_bench(commands: Any) -> None:
         "strategy": "MoEStrategy's own work in the lm recipe",
         "all-reduce": "the compressed all-reduces beside gloo's in fp32",
         "recipe": "a step of the lm recipe with each kind of compression",
+        "sharding": "the lm recipe sharded and replicated, and a skewed layer once it is rebalanced",
     }
     for name, what in subjects.items():
         instead.add_argument(
@@ -136,6 +154,13 @@ def add_bench(commands: Any) -> None:
         type=expanduser,
         metavar="NAME",
         help="instead, time a transformers model, from the Hub or a folder, beside stock's experts",
+    )
+    instead.add_argument(
+        "--rebalance",
+        nargs=2,
+        type=expanduser,
+        metavar=("MODEL", "TEXT"),
+        help="instead, show how even 8 ranks' loads become, for a transformers model on a text",
     )
     parser.add_argument(
         "--link",

@@ -48,12 +48,16 @@ def compare(link: int | None, **options: Any) -> None:
 class _Stopwatch(pl.Callback):
     def __init__(self) -> None:
         self.times: list[float] = []
+        self.threads = torch.get_num_threads()
+
+    def on_train_start(self, *_: Any) -> None:
+        torch.set_num_threads(self.threads)  # Lightning gives a node's only rank all its cores.
 
     def on_train_batch_end(self, *_: Any) -> None:
         self.times.append(time.perf_counter())
 
 
-def _step_seconds(config: LMConfig, steps: int) -> float:
+def step_seconds(config: LMConfig, steps: int) -> float:
     trainer = pl.Trainer(
         accelerator="cpu",
         num_nodes=2,
@@ -84,7 +88,7 @@ def _run_rank(threads: int, rounds: int, backend: str) -> None:
             config = compose_recipe([f"optimizer={optimizer}", *overrides])
             config.accelerator.backend, config.layout.expert_parallel = backend, owners
             if owners > 1 or config.compression.exchange_dtype is None:
-                seconds[method][layout] = _step_seconds(config, rounds * _INTERVAL)
+                seconds[method][layout] = step_seconds(config, rounds * _INTERVAL)
     print(json.dumps(seconds))
     dist.destroy_process_group()
 

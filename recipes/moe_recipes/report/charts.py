@@ -64,11 +64,35 @@ def loads(run: Run) -> list[Chart]:
     by_expert = _heat_map(load_of(counts), "expert", "layer")
     ending = "In the last tenth of the run. 1 is an even share."
     charts = [Chart("Load by layer and expert", ending, by_expert)]
-    if (owners := run.record.expert_parallel) > 1:
-        by_owner = load_of(counts.reshape(len(counts), owners, -1).sum(2))
-        by_rank = _heat_map(by_owner.repeat(run.record.expert_slices, 1), "rank", "layer")
-        charts.append(Chart("Load by rank", "The same, by the rank that holds them.", by_rank))
-    return [*charts, Chart("Load over time", "Each expert of one layer.", _course(run))]
+    if run.record.expert_parallel > 1:
+        by_rank = np.repeat(load_of(run.series("by_rank")), run.record.expert_slices, 2)
+        at_end = np.repeat(load_of(run.ending.by_rank), run.record.expert_slices, 1)
+        charts += [
+            Chart(
+                "Load by rank",
+                "The same, by the rank that holds them.",
+                _heat_map(at_end, "rank", "layer"),
+            ),
+            Chart(
+                "Load by rank over time", "Each rank of one layer.", _course(run, by_rank, "rank")
+            ),
+        ]
+    if run.series("moves").any():
+        caption = (
+            "The line is the busiest rank's load, over layers. Bars count the experts that moved."
+        )
+        charts.append(Chart("Moves", caption, _moves(run)))
+    course = _course(run, load_of(run.series("counts")), "expert")
+    return [*charts, Chart("Load over time", "Each expert of one layer.", course)]
+
+
+def _moves(run: Run) -> go.Figure:
+    figure = _lines({0: run}, lambda run: load_of(run.series("by_rank")).max(2).mean(1), ".2f")
+    bars = {"x": run.series("step"), "y": run.series("moves"), "name": "moves", "opacity": 0.4}
+    figure.update_layout(
+        yaxis2={"overlaying": "y", "side": "right", "showgrid": False, "automargin": True}
+    )
+    return figure.add_bar(**bars, yaxis="y2", marker_color=colour_of(1))
 
 
 def _drop_rate(run: Run) -> np.ndarray:
@@ -116,14 +140,14 @@ def _tick(cells: int) -> int:
     return 2 ** ((cells - 1) // 16).bit_length()
 
 
-def _course(run: Run) -> go.Figure:
-    """One heat map for each layer, and a menu that shows one."""
-    by_layer = load_of(run.series("counts")).transpose(1, 2, 0).astype("f4")
+def _course(run: Run, load: np.ndarray, row: str) -> go.Figure:
+    """One heat map for each layer of load [windows, layers, rows], and a menu that shows one."""
+    by_layer = load.transpose(1, 2, 0).astype("f4")
     steps = run.series("step")
     edges = np.array([(steps[0] - 1) // run.record.width * run.record.width, *steps])
-    figure = _heat_map(by_layer[0], "step", "expert", x=edges)
-    for load in by_layer[1:]:
-        figure.add_trace(go.Heatmap(figure.data[0], z=load, visible=False))
+    figure = _heat_map(by_layer[0], "step", row, x=edges)
+    for hidden in by_layer[1:]:
+        figure.add_trace(go.Heatmap(figure.data[0], z=hidden, visible=False))
     layers = range(len(by_layer))
     buttons = [
         {"label": f"layer {shown}", "args": ["visible", [layer == shown for layer in layers]]}

@@ -11,8 +11,9 @@ import numpy as np
 from moe_recipes.files import write_text
 
 FILE = "record.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_WINDOWS = 256
+_ARRAYS = ("counts", "by_rank")  # Format 1 has no `by_rank`, and no `moves`.
 
 
 @dataclass
@@ -26,6 +27,8 @@ class Window:
     loss: float
     drops: int
     counts: np.ndarray  # [layers, experts]: assignments, before drops.
+    by_rank: Any = 0  # [layers, expert_parallel]: the same, by the rank that held the expert.
+    moves: int = 0  # How many experts changed their rank.
 
     def __add__(self, later: "Window") -> "Window":
         sums = {name: value + getattr(later, name) for name, value in vars(self).items()}
@@ -43,6 +46,16 @@ class Record:
     # By layer and expert: (a token, the share of its occurrences that came to this expert).
     preferences: list[list[list[tuple[str, float]]]] = field(default_factory=list)
 
+    def use_layout(self, expert_parallel: int, expert_slices: int) -> None:
+        """Windows of another layout are counted as if this one had held its experts in order."""
+        self.expert_parallel, self.expert_slices = expert_parallel, expert_slices
+        for window in self.windows:
+            shape = len(window.counts), expert_parallel
+            if np.shape(window.by_rank) != shape:
+                window.by_rank = window.counts.reshape(*shape, -1 if window.counts.size else 0).sum(
+                    2
+                )
+
     def add(self, batch: Window) -> None:
         """When there are too many windows, neighbours merge."""
         self._append(batch)
@@ -59,16 +72,23 @@ class Record:
 
     def to_dict(self) -> dict[str, Any]:
         """Numbers, strings and lists only, for JSON and for a checkpoint."""
-        windows = [vars(window) | {"counts": window.counts.tolist()} for window in self.windows]
+        windows = [
+            vars(window) | {name: np.asarray(getattr(window, name)).tolist() for name in _ARRAYS}
+            for window in self.windows
+        ]
         return {"format_version": FORMAT_VERSION, **vars(self), "windows": windows}
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Record":
-        if (version := stored["format_version"]) != FORMAT_VERSION:
+        if (version := stored["format_version"]) not in range(1, FORMAT_VERSION + 1):
             raise ValueError(f"its format is {version}, and this release reads {FORMAT_VERSION}")
-        values = {option.name: stored[option.name] for option in dataclasses.fields(cls)}
-        windows = [Window(**w | {"counts": np.array(w["counts"])}) for w in stored["windows"]]
-        return dataclasses.replace(cls(**values), windows=windows)
+        record = cls(**{option.name: stored[option.name] for option in dataclasses.fields(cls)})
+        record.windows = [
+            Window(**window | {name: np.array(window.get(name, 0)) for name in _ARRAYS})
+            for window in stored["windows"]
+        ]
+        record.use_layout(record.expert_parallel, record.expert_slices)
+        return record
 
     def write(self, folder: Path) -> None:
         write_text(folder / FILE, json.dumps(self.to_dict(), separators=(",", ":")) + "\n")

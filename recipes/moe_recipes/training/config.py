@@ -50,6 +50,9 @@ class LayoutConfig:
     chunks: int = 1
     two_level: bool = False
     fsdp: bool = False
+    slice_mode: str = "auto"
+    ranks_per_node: int | None = None
+    rebalance_every: int = may_be_zero(0)
 
 
 @dataclass
@@ -90,10 +93,6 @@ class TrainingConfig(Recipe):
 
     def sharding(self) -> dict[str, Any]:
         """The arguments of `shard_experts`."""
-        return {
-            "expert_parallel": self.layout.expert_parallel or "auto",
-            "expert_slices": self.layout.expert_slices,
-            "chunks": self.layout.chunks,
-            "two_level": self.layout.two_level,
-            "exchange_dtype": self.compression.exchange_dtype,
-        }
+        options = vars(self.layout) | {"exchange_dtype": self.compression.exchange_dtype}
+        del options["fsdp"], options["rebalance_every"]
+        return options | {"expert_parallel": self.layout.expert_parallel or "auto"}

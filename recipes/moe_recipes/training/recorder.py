@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import lightning.pytorch as pl
+import numpy as np
 import torch
 from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor
 
+from moe_integrations import expert_ranks
 from moe_recipes.report.record import Record, Window
 from moe_recipes.training.callbacks import Progress
 from moe_recipes.training.preferences import preferred_tokens
@@ -41,8 +43,8 @@ class Recorder(pl.Callback):
     def on_fit_start(self, trainer: Any, module: pl.LightningModule) -> None:
         self._probe = probe_for(module)
         self.record.layers = list(self._probe.layers)
-        self.record.expert_parallel = trainer.strategy.layout.expert_parallel
-        self.record.expert_slices = trainer.strategy.layout.expert_slices
+        self._layout, self._owners = trainer.strategy.layout, expert_ranks(module)
+        self.record.use_layout(self._layout.expert_parallel, self._layout.expert_slices)
 
     def on_train_batch_start(self, trainer: pl.Trainer, *_: Any) -> None:
         self._step, self._seconds = trainer.global_step + 1, self.progress.seconds
@@ -51,6 +53,10 @@ class Recorder(pl.Callback):
         counts, drops = self._probe.last_batch()
         if not trainer.is_global_zero:
             return
+        before, self._owners = self._owners, expert_ranks(trainer.lightning_module)
+        by_rank = np.zeros((len(counts), self._layout.expert_parallel), np.int64)
+        for row, own, owners in zip(by_rank, counts, self._owners.values(), strict=True):
+            np.add.at(row, owners.numpy(), own[: len(owners)])
         batch = Window(
             step=self._step,
             batches=1,
@@ -59,6 +65,8 @@ class Recorder(pl.Callback):
             loss=float(trainer.callback_metrics["loss"]),
             drops=drops,
             counts=counts,
+            by_rank=by_rank,
+            moves=sum(int((now != before[name]).sum()) for name, now in self._owners.items()),
         )
         self.record.add(batch)
         if time.monotonic() >= self._next_write:

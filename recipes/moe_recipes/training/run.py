@@ -139,6 +139,7 @@ def strategy_for(config: TrainingConfig) -> MoEStrategy:
     return MoEStrategy(
         **config.sharding(),
         fsdp=config.layout.fsdp,
+        rebalance_every=config.layout.rebalance_every,
         reduce_dtype=config.compression.reduce_dtype,
         checkpoint="sharded" if config.trainer.sharded_checkpoint else "full",
     )
