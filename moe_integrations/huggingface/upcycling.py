@@ -11,6 +11,7 @@ from transformers.activations import GELUActivation, SiLUActivation
 
 from moe_integrations._toolkit.layers import MoE, layers_in
 from moe_integrations._toolkit.ranks import is_dtensor
+from moe_integrations.huggingface.padding import leave_padding_out
 
 FORMAT = 1  # Of `config.upcycled`, and of the parameter names.
 _FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")
@@ -47,6 +48,7 @@ def upcycle(
     config = copy.deepcopy(dense)  # Another model may have been built from the same object.
     config.__class__ = _upcycled_configs[type(dense)]
     config.upcycled = {"format": FORMAT} | options
+    config.architectures = dense.architectures
     for module in model.modules():
         if vars(module).get("config") is dense:
             module.config = config  # type: ignore[assignment]
@@ -58,6 +60,7 @@ def _replace_mlps(model: Any, options: dict[str, Any]) -> None:
     layers = [_sparse(f"layers.{i}.mlp", block.mlp, options) for i, block in enumerate(blocks)]
     for block, layer in zip(blocks, layers, strict=True):
         block.mlp = layer
+    leave_padding_out(model.base_model)
 
 
 @torch.no_grad()
@@ -94,6 +97,18 @@ def _linear(name: str, mlp: nn.Module, part: str) -> Any:
     return linear
 
 
+class _UpcycledConfig:
+    """Comes before a dense config's class. Whatever is saved or loaded, it names no dense model.
+
+    TRL and others build the class that `architectures` names, which would have random MLPs.
+    """
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "architectures" and value:
+            value = [f"Upcycled{kind}" if kind.startswith(_FAMILIES) else kind for kind in value]
+        super().__setattr__(name, value)
+
+
 class _Upcycled:
     """Comes before a dense model's class, and builds the layers that the config describes."""
 
@@ -118,8 +133,10 @@ def register_model_types() -> None:
         return new
 
     for family in _FAMILIES:
-        config = subclass(f"{family}Config", model_type=f"upcycled_{family.lower()}")
-        _upcycled_configs[config.__base__] = config
+        kind = f"upcycled_{family.lower()}"
+        # TRL reads `auto_map` of a model whose class transformers does not have.
+        config = subclass(f"{family}Config", _UpcycledConfig, model_type=kind, auto_map={})
+        _upcycled_configs[config.__bases__[-1]] = config
         transformers.AutoConfig.register(config.model_type, config)
         for head in _HEADS:
             model = subclass(family + (head or "Model"), _Upcycled, config_class=config)

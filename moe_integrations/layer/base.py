@@ -201,14 +201,18 @@ def check_input(x: Tensor, mask: Tensor | None, model_dim: int, experts: nn.Modu
         if x.dtype != weight.dtype and not _will_autocast(x, weight) and not is_dtensor(weight):
             raise TypeError(f"x has dtype {x.dtype}; it must be the layer's {weight.dtype}")
     if mask is not None:
-        if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
-            given = mask.dtype if isinstance(mask, Tensor) else type(mask).__name__
-            raise TypeError(f"mask is a {given}; it must be a bool tensor, True for real tokens")
-        if mask.shape != x.shape[:-1] or mask.device != x.device:
-            raise ValueError(
-                f"mask has shape {list(mask.shape)} on {mask.device}; "
-                f"it must be {list(x.shape[:-1])} on {x.device}"
-            )
+        check_mask("mask", mask, x)
+
+
+def check_mask(name: str, mask: Tensor, x: Tensor) -> None:
+    if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
+        given = mask.dtype if isinstance(mask, Tensor) else type(mask).__name__
+        raise TypeError(f"{name} is a {given}; it must be a bool tensor, True for real tokens")
+    if mask.shape != x.shape[:-1] or mask.device != x.device:
+        raise ValueError(
+            f"{name} has shape {list(mask.shape)} on {mask.device}; "
+            f"it must be {list(x.shape[:-1])} on {x.device}"
+        )
 
 
 def _will_autocast(x: Tensor, weight: Tensor) -> bool:

@@ -21,7 +21,7 @@ from moe_integrations.experts.builtin import RoutedExperts, SharedExpert
 from moe_integrations.experts.mlp import Activation
 from moe_integrations.layer import checks, compiled
 from moe_integrations.layer.aux_loss import BalancedLayer, LossTie, TieLoss
-from moe_integrations.layer.base import check_input, keep_own_shard, mark_shard
+from moe_integrations.layer.base import check_input, check_mask, keep_own_shard, mark_shard
 from moe_integrations.layer.statistics import LastCall, StepCounts
 from moe_integrations.ops.library import autocast
 from moe_integrations.ops.tokens import as_rows
@@ -184,6 +184,7 @@ class MoE(BalancedLayer):
         router_index: int = 0,
         chunks: int | None = None,
         slice_mode: str | None = None,
+        counted: Tensor | None = None,
         **router_arguments: Any,
     ) -> Tensor:
         """x [..., D] -> y [..., D_out]. A collective if the layer is sharded.
@@ -194,6 +195,8 @@ class MoE(BalancedLayer):
             routing: a `Routing` to use as it is, or ids [..., k] for the router to weigh afresh.
             router_index: which of several routers to use.
             chunks, slice_mode: the layout's options, for this call only.
+            counted: bool [...]. Tokens that are False are computed, but count in no statistic or
+                auxiliary loss.
         """
         try:
             if chunks is not None or slice_mode is not None:
@@ -205,8 +208,12 @@ class MoE(BalancedLayer):
                 x = x.where(mask[..., None], 0)  # Padding may hold NaN.
             routing, k = self._route(x, mask, top_k, routing, router_index, router_arguments)
             kept = self._seat(routing, mask, k, capacity_factor)
+            measured = routing, kept, mask
+            if counted is not None:
+                check_mask("counted", counted, x)
+                measured = _only(counted if mask is None else counted & mask, routing, kept)
             sums = self.balance.measure(
-                routing, kept, mask, x.shape[:-1], self.num_experts, self.z_weight > 0
+                *measured, x.shape[:-1], self.num_experts, self.z_weight > 0
             )
         except (ValueError, TypeError):
             self.report_error()
@@ -368,3 +375,9 @@ class MoE(BalancedLayer):
 
     def extra_repr(self) -> str:
         return f"num_experts={self.num_experts}, top_k={self.top_k}"
+
+
+def _only(real: Tensor, routing: Routing, kept: Tensor) -> tuple[Routing, Tensor, Tensor]:
+    """What `Balance.measure` takes, as if the other tokens had been masked."""
+    ids, kept = (chosen.where(real.reshape(-1, 1), -1) for chosen in (routing.ids, kept))
+    return Routing(ids, routing.weights, routing.probs, routing.logits, routing.load), kept, real

@@ -1,15 +1,21 @@
 import copy
+import json
 import pickle
 from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
-from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+)
 
-from moe_integrations import MoE, add_aux_loss, parallelize
+from moe_integrations import MoE, add_aux_loss, parallelize, routing_stats
 from moe_integrations.huggingface import from_pretrained, upcycle
-from tests.huggingface.models import assert_same, batch, continued, share, step, tiny
+from tests.huggingface.models import assert_same, batch, continued, gradients, share, step, tiny
 from tests.ranks import run_ranks
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "upcycled-v1"
@@ -60,6 +66,29 @@ def test_dtype_mode_frozen_weights_and_a_shared_config_are_kept():
 def test_the_first_format_loads_under_other_heads(auto):
     experts = auto.from_pretrained(SAMPLE).base_model.layers[0].mlp.experts
     assert_same(experts.w_out, torch.arange(8.0).view(2, 2, 2))
+
+
+def test_no_folder_names_the_dense_class(tmp_path):
+    upcycle(dense(), 2).save_pretrained(tmp_path)
+    stored = json.loads((tmp_path / "config.json").read_text())
+    assert stored["architectures"] == ["UpcycledLlamaForCausalLM"]
+    assert AutoConfig.from_pretrained(SAMPLE).architectures == ["UpcycledLlamaModel"]
+
+
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_padding_changes_neither_the_auxiliary_loss_nor_its_gradient(reentrant):
+    def train(padding):
+        model, ids = upcycle(dense(), 4, balance_weight=1, z_weight=1).train(), batch()["input_ids"]
+        if reentrant is not None:
+            model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        total = 0
+        for extra in padding:  # The second call must not change the mask of the first.
+            mask = nn.functional.pad(torch.ones_like(ids), (0, extra)) if extra else None
+            total += model(nn.functional.pad(ids, (0, extra)), mask).logits[:, :7].mean()
+        (total := add_aux_loss(model, total)).backward()
+        return total, gradients(model), routing_stats(model)
+
+    assert_same(train([5, 2]), train([0, 0]))
 
 
 def test_a_later_format_is_refused():
