@@ -28,9 +28,12 @@ from moe_integrations.layer.base import (
 )
 from moe_integrations.layer.moe import MoE
 from moe_integrations.layer.observe import (
+    OBSERVERS,
+    RoutedLayer,
     balance_on_step,
     end_balance_step,
     last_aux_loss,
+    routed_layers,
     routing_stats,
 )
 from moe_integrations.ops.expert_mlp import expert_mlp

@@ -5,16 +5,19 @@ Importing this registers `experts_implementation="moe_integrations"`, and the up
 
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
+from moe_integrations._toolkit.layers import OBSERVERS
 from moe_integrations._toolkit.training import ADOPTERS
 from moe_integrations.huggingface.adopt import adopt
 from moe_integrations.huggingface.layer import IMPLEMENTATION, experts_forward
 from moe_integrations.huggingface.load import from_pretrained
 from moe_integrations.huggingface.lora import patch_peft
+from moe_integrations.huggingface.observe import routed_experts
 from moe_integrations.huggingface.upcycling import register_model_types, upcycle
 
 __all__ = ["from_pretrained", "upcycle"]
 
 ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, experts_forward)
 ADOPTERS.append(adopt)
+OBSERVERS.append(routed_experts)
 register_model_types()
 patch_peft()

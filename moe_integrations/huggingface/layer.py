@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from moe_backends import Plan
-from moe_backends._torch import child, in_reentrant_first_pass
+from moe_backends._torch import child, in_reentrant_first_pass, in_transform
 from moe_backends.records import as_dtype
 from moe_integrations._toolkit.layers import (
     Exchange,
@@ -21,6 +22,7 @@ from moe_integrations._toolkit.layers import (
 from moe_integrations._toolkit.ranks import Slices
 from moe_integrations._toolkit.training import GradientSync
 from moe_integrations.huggingface.experts import compute, parameters_of, slicing_of
+from moe_integrations.huggingface.last_call import remember, tally
 
 IMPLEMENTATION = "moe_integrations"
 ADAPTERS_IN_CALL = "adapters_in_call"  # On experts: the wrappers that a call has come through.
@@ -34,6 +36,7 @@ def experts_forward(
     count = experts.down_proj.shape[0] if layer is None else layer.num_experts
     ids = top_k_index.long().masked_fill(top_k_index >= count, -1)  # Their "no expert" is E.
     if layer is None:
+        remember(experts, ids)
         updates = active_updates(vars(experts).get(ADAPTERS_IN_CALL, ()))
         y = compute(experts, x, sort(ids, count, None, "auto"), top_k_weights, updates)
     else:
@@ -55,6 +58,7 @@ class ExpertsLayer(ShardableLayer):
     adapters: list[Any] = []  # PEFT's wrappers round `experts`.  # noqa: RUF012
     name_suffix = ".moe_layer"
     ran_reentrant = False  # Its last call had no graph, and nor had its router's.
+    runs_on_all_ranks = True  # In each pass, so that they can add up their statistics.
 
     def __init__(self, experts: nn.Module) -> None:
         count, _, model_dim = parameters_of(experts).w_in.shape
@@ -91,6 +95,7 @@ class ExpertsLayer(ShardableLayer):
 
     def connect(self, exchange: Exchange, specs: dict[str, ShardSpec]) -> None:
         super().connect(exchange, specs)
+        exchange.handshake.make_room(1 + self.num_experts)
         self.experts.register_forward_pre_hook(_require_our_implementation)
         self.experts.register_state_dict_post_hook(_mark_shard)
         self.experts.register_load_state_dict_pre_hook(_keep_own_part)
@@ -101,7 +106,13 @@ class ExpertsLayer(ShardableLayer):
 
     def _mix(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         self.ran_reentrant = self.placement is not None and in_reentrant_first_pass()
-        return self.mix(x, ids, weights)
+        trains = torch.is_grad_enabled() or self.ran_reentrant
+        if self.exchange is None or in_transform() or not (trains and self.runs_on_all_ranks):
+            remember(self.experts, ids)
+            return self.mix(x, ids, weights)
+        y, totals, _ = self.exchange(self, x, ids, weights, sums=tally(ids, self.num_experts))
+        remember(self.experts, ids, totals)
+        return y
 
     def _run_other_experts(
         self, x: Tensor, plan: Plan, weights: Tensor, slices: Slices | None

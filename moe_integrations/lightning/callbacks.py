@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from moe_integrations._checks import check_int
 from moe_integrations._patching import patch
 from moe_integrations._toolkit.layers import (
-    MoE,
+    RoutedLayer,
     add_aux_loss,
     balance_on_step,
     last_aux_loss,
-    layers_in,
     layers_under,
+    routed_layers,
     routing_stats,
 )
 from moe_integrations._toolkit.training import find_wrong_weight, replicas_agree
@@ -118,16 +118,16 @@ class RoutingMonitor(pl.Callback):
             self._counts[name] = self._counts.get(name, 0) + counts
             values = {f"{kind}_loss": loss for kind, loss in stats["losses"].items()}
             values["max_load"] = _load(counts).max()
-            values["entropy"] = stats["entropy"]
+            values |= {"entropy": stats["entropy"]} if "entropy" in stats else {}
             values["drop_rate"] = stats["drops"] / counts.sum().clamp(min=1)
             pl_module.log_dict({f"routing/{name}/{key}": value for key, value in values.items()})
         if trainer.global_step - self._last_step >= self.every_n_steps:
             if trainer.is_global_zero and self._counts:
-                self._look_for_trouble(layers_in(pl_module, MoE))
+                self._look_for_trouble(routed_layers(pl_module))
                 _log_image(trainer, heat_map(list(self._counts.values())))
             self.on_train_start(trainer, pl_module)
 
-    def _look_for_trouble(self, layers: dict[str, MoE]) -> None:
+    def _look_for_trouble(self, layers: dict[str, RoutedLayer]) -> None:
         for name, counts in self._counts.items():
             k, total = layers[name].top_k, int(counts.sum())
             if total < _DEAD_AFTER * len(counts):

@@ -10,7 +10,7 @@ from moe_recipes.arguments import positive, with_home
 from moe_recipes.bench.command import add_bench
 from moe_recipes.doctor import add_doctor
 from moe_recipes.errors import one_line_errors
-from moe_recipes.report.command import add_report
+from moe_recipes.reporting import add_report
 from moe_recipes.setup.command import add_setup
 
 

@@ -33,7 +33,7 @@ def colour_of(index: int) -> str:
 
 def comparisons(runs: Sequence[Run]) -> list[Chart]:
     """Curves over the steps, with a line for each run that has recorded them."""
-    trained = {i: run for i, run in enumerate(runs) if run.record.windows}
+    trained = {i: run for i, run in enumerate(runs) if run.record.windows and not run.is_survey}
     routed = {i: run for i, run in trained.items() if run.is_routed}
     loss = _lines(trained, lambda run: run.series("loss") / run.series("batches"), ".4f")
     for index, run in trained.items():
@@ -62,6 +62,8 @@ def loads(run: Run) -> list[Chart]:
     """Heat maps of one run that has MoE layers."""
     counts = run.ending.counts
     by_expert = _heat_map(load_of(counts), "expert", "layer")
+    if run.is_survey:
+        return [Chart("Load by layer and expert", "On the text. 1 is an even share.", by_expert)]
     ending = "In the last tenth of the run. 1 is an even share."
     charts = [Chart("Load by layer and expert", ending, by_expert)]
     if run.record.expert_parallel > 1:

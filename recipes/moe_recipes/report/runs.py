@@ -22,6 +22,7 @@ class Run:
     name: str
     summary: dict[str, Any]  # Empty until the run has finished.
     record: Record
+    is_survey: bool = False  # A pretrained model has read a text. There are no steps.
 
     def series(self, name: str) -> np.ndarray:
         """One field of every window."""
@@ -69,7 +70,8 @@ def _runs_in(folder: Path) -> list[Path]:
     if runs := [*filter(_is_run, folder.glob("*"))]:
         return sorted(runs, key=lambda run: run.name.zfill(9))
     raise ValueError(
-        f"{str(folder)!r} has no {_SUMMARY} or {FILE}; give the output_dir of moe-train"
+        f"{str(folder)!r} has no {_SUMMARY} or {FILE}; give the output_dir of moe-train, or for "
+        "a pretrained model --text"
     )
 
 

@@ -11,11 +11,11 @@ import torch
 from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor
 
-from moe_integrations import expert_ranks
+from moe_integrations import expert_ranks, record_routing, routing_stats
+from moe_integrations.layer.observe import routed_layers
 from moe_recipes.report.record import Record, Window
 from moe_recipes.training.callbacks import Progress
 from moe_recipes.training.preferences import preferred_tokens
-from moe_recipes.training.probe import probe_for
 
 _WRITE_EVERY_SECONDS = 30
 _SAMPLE_TOKENS = 2**16  # Of rank 0's share of a validation.
@@ -41,8 +41,8 @@ class Recorder(pl.Callback):
         self.record = Record.from_dict(state_dict)
 
     def on_fit_start(self, trainer: Any, module: pl.LightningModule) -> None:
-        self._probe = probe_for(module)
-        self.record.layers = list(self._probe.layers)
+        self._layers = routed_layers(module)
+        self.record.layers = list(self._layers)
         self._layout, self._owners = trainer.strategy.layout, expert_ranks(module)
         self.record.use_layout(self._layout.expert_parallel, self._layout.expert_slices)
 
@@ -50,9 +50,9 @@ class Recorder(pl.Callback):
         self._step, self._seconds = trainer.global_step + 1, self.progress.seconds
 
     def on_train_batch_end(self, trainer: pl.Trainer, *_: Any) -> None:
-        counts, drops = self._probe.last_batch()
         if not trainer.is_global_zero:
             return
+        counts, drops = self._last_batch(trainer.lightning_module)
         before, self._owners = self._owners, expert_ranks(trainer.lightning_module)
         by_rank = np.zeros((len(counts), self._layout.expert_parallel), np.int64)
         for row, own, owners in zip(by_rank, counts, self._owners.values(), strict=True):
@@ -72,9 +72,19 @@ class Recorder(pl.Callback):
         if time.monotonic() >= self._next_write:
             self._write()
 
+    def _last_batch(self, module: pl.LightningModule) -> tuple[np.ndarray, int]:
+        """All ranks' assignments [layers, experts], and how many were dropped."""
+        stats = routing_stats(module)
+        experts = max((layer.num_experts for layer in self._layers.values()), default=0)
+        counts = np.zeros((len(self._layers), experts), np.int64)
+        for row, (name, layer) in zip(counts, self._layers.items(), strict=True):
+            if name in stats:  # Text does not reach a layer that is for images.
+                row[: layer.num_experts] = stats[name]["counts"].cpu()
+        return counts, int(sum(layer["drops"] for layer in stats.values()))
+
     @rank_zero_only
-    def on_validation_start(self, *_: Any) -> None:
-        self._ids = self._sampling.enter_context(self._probe.recording())
+    def on_validation_start(self, _: Any, module: pl.LightningModule) -> None:
+        self._ids = self._sampling.enter_context(record_routing(module))
 
     @rank_zero_only
     def on_validation_batch_end(self, _: Any, module: Any, __: Any, batch: Any, *___: Any) -> None:
@@ -93,7 +103,7 @@ class Recorder(pl.Callback):
         self.record.validation.append((trainer.global_step, loss))
         tokens, self._tokens = torch.cat(self._tokens).cpu(), []
         real, self.record.preferences = tokens >= 0, []
-        for name, layer in self._probe.layers.items():
+        for name, layer in self._layers.items():
             calls = self._ids.pop(name)  # Empty for a layer that text does not reach.
             ids = torch.cat(calls).cpu() if calls else torch.full((len(tokens), 1), -1)
             preferred = preferred_tokens(
