@@ -4,7 +4,11 @@ from moe_integrations.optim import OneBitAdam, OneBitLamb, ZeroOneAdam
 from moe_integrations.optim.base import CompressedOptimizer, replicas_agree
 from moe_integrations.parallel.fsdp import repair_averaging
 from moe_integrations.parallel.gradients import GradientSync, clip_grad_norm_, follower_of
-from moe_integrations.parallel.guards import refuse_mixed_experts, refuse_mixing_optimizer
+from moe_integrations.parallel.guards import (
+    ACCELERATE_ADVICE,
+    refuse_mixed_experts,
+    refuse_mixing_optimizer,
+)
 from moe_integrations.parallel.rebalance import rebalance
 from moe_integrations.parallel.serve import serve_experts
 from moe_integrations.parallel.shard import ADOPTERS, shard_experts
@@ -25,6 +29,7 @@ from moe_integrations.parallel.watch import find_wrong_weight, trust_experts
 from moe_integrations.parallel.wrap import (
     checked_reduce_dtype,
     fully_shard_model,
+    parallelize,
     refuse_dtensors,
     wrap_in_ddp,
 )

@@ -12,9 +12,10 @@ from moe_integrations.huggingface.layer import IMPLEMENTATION, experts_forward
 from moe_integrations.huggingface.load import from_pretrained
 from moe_integrations.huggingface.lora import patch_peft
 from moe_integrations.huggingface.observe import routed_experts
+from moe_integrations.huggingface.trainer import moe_trainer
 from moe_integrations.huggingface.upcycling import register_model_types, upcycle
 
-__all__ = ["from_pretrained", "upcycle"]
+__all__ = ["from_pretrained", "moe_trainer", "upcycle"]
 
 ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, experts_forward)
 ADOPTERS.append(adopt)

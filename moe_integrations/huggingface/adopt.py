@@ -1,14 +1,17 @@
 """Prepares the transformers models within a model for `shard_experts`."""
 
+import functools
 import warnings
 from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.utils import is_accelerate_available
 
-from moe_integrations._patching import Around, patch
+from moe_integrations._patching import Around, Stock, patch
 from moe_integrations._toolkit.layers import ShardableLayer, check_adapter, is_adapter, layers_in
 from moe_integrations._toolkit.ranks import is_dtensor
+from moe_integrations._toolkit.training import ACCELERATE_ADVICE, sharded_layers
 from moe_integrations.huggingface import aux_loss, methods
 from moe_integrations.huggingface.experts import is_experts
 from moe_integrations.huggingface.layer import IMPLEMENTATION, ExpertsLayer, layer_of
@@ -41,6 +44,29 @@ def adopt(model: nn.Module) -> None:
             patch(module, save_pretrained=Around(methods.save_adapters))
         if {"text_moe", "vision_moe"} <= dict(module.named_children()).keys():
             patch(module, forward=Around(methods.text_and_vision_forward))
+            for layer in layers_in(module.get_submodule("vision_moe"), ExpertsLayer).values():
+                layer.runs_on_all_ranks = False  # A replica with no image skips it.
+    if is_accelerate_available():
+        _guard_accelerate()
+
+
+@functools.cache
+def _guard_accelerate() -> None:
+    """It raises before accelerate's DDP can copy rank 0's experts over those of the others."""
+    from accelerate import Accelerator
+
+    def prepare_model(
+        _: object,
+        stock: Stock,
+        model: nn.Module,
+        device_placement: Any = None,
+        evaluation_mode: bool = False,
+    ) -> nn.Module:
+        if not evaluation_mode and any(len(where.ranks) > 1 for _, where in sharded_layers(model)):
+            raise ValueError(ACCELERATE_ADVICE)
+        return stock(model, device_placement, evaluation_mode)
+
+    patch(Accelerator, prepare_model=Around(prepare_model))
 
 
 def require_experts(pretrained: dict[str, PreTrainedModel]) -> None:

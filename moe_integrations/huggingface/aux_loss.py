@@ -1,5 +1,6 @@
 """A model's own balance loss, over the tokens of all ranks."""
 
+import importlib
 import inspect
 import warnings
 from typing import Any
@@ -13,8 +14,10 @@ from moe_integrations._patching import Around, Stock, patch
 from moe_integrations._toolkit.layers import Balance
 from moe_integrations._toolkit.ranks import Placement, sum_over_ranks
 from moe_integrations._toolkit.training import sharded_layers
+from moe_integrations.huggingface.counting import counted_tokens, ranks_are_in_step
 
 _FUNCTION = "load_balancing_loss_func"  # Each model's file has its own copy, under this name.
+_MIXTRAL = "transformers.models.mixtral.modeling_mixtral"
 _COVERED = "_balance_loss_covered_all_ranks"  # A call leaves this on the model, for its hook.
 
 
@@ -27,9 +30,10 @@ def cover_all_ranks(model: nn.Module) -> None:
 
 
 def forward(model: nn.Module, stock: Stock, *args: Any, **kwargs: Any) -> Any:
-    """Without gradients the loss stays this rank's, as an `MoE`'s does."""
-    sharded: list[Any] = sharded_layers(model) if torch.is_grad_enabled() else []
-    if not sharded:
+    """Without gradients the loss stays this rank's, as an `MoE`'s does, except in a trainer."""
+    together = torch.is_grad_enabled() or ranks_are_in_step()
+    sharded: list[Any] = sharded_layers(model) if together else []
+    if not sharded or sharded[0][0].exchange.handshake.serving:
         return stock(*args, **kwargs)
     first, placement = sharded[0]
 
@@ -53,12 +57,14 @@ def _homes_of_loss(model: nn.Module) -> set[object]:
     """The Python modules in which a forward of the model, or of its classes, looks the function up.
 
     A package that replaces the forward has imported the function into a module of its own.
+    TRL's imports Mixtral's in each call, whatever the model.
     """
     forwards = model.forward, *(vars(base).get("forward") for base in type(model).__mro__)
     functions = (inspect.unwrap(forward) for forward in forwards if forward is not None)
     callers = (f for f in functions if hasattr(f, "__code__") and _FUNCTION in f.__code__.co_names)
     modules = {inspect.getmodule(caller) for caller in callers}
-    return {module for module in modules if hasattr(module, _FUNCTION)}
+    homes: set[object] = {module for module in modules if hasattr(module, _FUNCTION)}
+    return homes and homes | {importlib.import_module(_MIXTRAL)}
 
 
 def _warn_of_one_rank(model: nn.Module, _: object, output: Any) -> None:
@@ -86,8 +92,8 @@ def _loss_of_all_ranks(
     for logits in gate_logits:
         probs = logits.softmax(-1)
         real = probs.new_full((len(probs), 1), not idle, dtype=torch.bool)
-        if attention_mask is not None:
-            real = real & attention_mask.reshape(-1, 1).bool()
+        if (counted := counted_tokens(attention_mask, len(probs), device)) is not None:
+            real = real & counted[:, None]
         chosen = torch.zeros_like(probs).scatter_(1, probs.topk(top_k).indices, 1)
         parts = (part.where(real, 0).sum(0, dtype=sums.dtype) for part in (chosen, probs, real))
         sums = sums + torch.cat(list(parts))

@@ -1,6 +1,7 @@
 """Loads a pretrained model so that no rank reads or holds the experts of another."""
 
 import contextlib
+import functools
 import inspect
 import os
 from collections import defaultdict
@@ -30,7 +31,7 @@ from moe_integrations._toolkit.training import (
     trust_experts,
 )
 from moe_integrations.huggingface.adopt import require_experts
-from moe_integrations.huggingface.layer import IMPLEMENTATION
+from moe_integrations.huggingface.layer import IMPLEMENTATION, ExpertsLayer
 
 _LAYOUT_OPTIONS = list(inspect.signature(shard_experts).parameters)[1:]
 
@@ -48,6 +49,27 @@ def from_pretrained(
         options: those of `shard_experts`, and those of `from_pretrained` in transformers.
     """
     layout = {name: options.pop(name) for name in _LAYOUT_OPTIONS if name in options}
+    return _load(name_or_path, model_class, layout, options)
+
+
+def load_twin(folder: os.PathLike[str], model: PreTrainedModel, layout: dict[str, Any]) -> Any:
+    """Collective. The model in `folder`, on the CPU, with the experts that `model` has here."""
+    kind = next(base for base in type(model).__mro__ if not hasattr(base, "unshard"))  # FSDP2's.
+    dtype = functools.reduce(torch.promote_types, (p.dtype for p in model.parameters()))
+    options = {"dtype": dtype, "output_loading_info": True, "config": model.config}
+    twin, info = _load(folder, kind, layout, options, layers_in(model, ExpertsLayer))
+    if missing := info["missing_keys"]:
+        raise ValueError(f"{str(folder)!r} has no {min(missing)}; it is of another model")
+    return twin
+
+
+def _load(
+    name_or_path: str | os.PathLike[str],
+    model_class: Any,
+    layout: dict[str, Any],
+    options: dict[str, Any],
+    placed_like: dict[str, ExpertsLayer] | None = None,
+) -> Any:
     options = {"experts_implementation": IMPLEMENTATION} | options
     group = None
     if sharding := dist.is_initialized() or bool(layout):
@@ -60,6 +82,8 @@ def from_pretrained(
             require_experts({"": model})
             return model._load_pretrained_model(model, *arguments)
         shard_experts(model, **layout)
+        for name, layer in (placed_like or {}).items():
+            model.get_submodule(name).follow(layer.expert_map)  # type: ignore[operator]
         phase.enter_context(failing_together(group))
         return _load_own(model, *arguments)
 
@@ -68,10 +92,11 @@ def from_pretrained(
         # There is no public hook between building the model and reading its weights.
         hook = staticmethod(load_weights)
         phase.enter_context(patch(PreTrainedModel, _load_pretrained_model=hook))
-        model = model_class.from_pretrained(name_or_path, **options)
+        loaded = model_class.from_pretrained(name_or_path, **options)
+    model = loaded[0] if options.get("output_loading_info") else loaded
     if sharding and any(map(is_adapter, model.modules())):  # The folder was an adapter's.
         shard_experts(model, **layout)
-    return model
+    return loaded
 
 
 def _load_own(model: Any, _: object, files: list[str] | None, config: Any) -> Any:

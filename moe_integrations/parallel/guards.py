@@ -34,6 +34,11 @@ from moe_integrations.parallel.watch import watch_copies
 _checked: "weakref.WeakKeyDictionary[Any, weakref.WeakSet[Any]]" = weakref.WeakKeyDictionary()
 # For each layer that has run: its wrappers and weights, as they were when they last passed.
 _have_run: "weakref.WeakKeyDictionary[ExpertLayer, Any]" = weakref.WeakKeyDictionary()
+ACCELERATE_ADVICE = (
+    "The model's experts are sharded, which transformers' Trainer and accelerate would clip and "
+    "save by one rank's part. Use moe_integrations.huggingface.moe_trainer(Trainer), or "
+    "parallelize(model) in a loop of your own"
+)
 _JOIN_ADVICE = (
     "DDP's join() cannot run the experts of a rank that is out of batches. "
     "Use moe_integrations.EvenBatches(loader, model)"
@@ -145,6 +150,9 @@ def _check_count(layer: ExpertLayer, weight: Any) -> None:
 def _check_ddp(
     ddp: DistributedDataParallel, placement: Placement, experts: list[Any], needs_sync: bool
 ) -> None:
+    is_ours = isinstance(vars(ddp).get("join"), _Join)
+    if vars(ddp).get("_is_accelerate_prepared") and not is_ours and len(placement.ranks) > 1:
+        raise ValueError(ACCELERATE_ADVICE)
     managed = not set(map(id, experts)).isdisjoint(map(id, ddp_parameters(ddp)))
     if managed and _spans_experts(ddp.process_group, placement):
         raise ValueError(
