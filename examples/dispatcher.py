@@ -35,9 +35,8 @@ class PlainDispatcher(Dispatcher):
     def dispatch(
         self, x: Tensor, ids: Tensor, weights: Tensor, route: Route
     ) -> Callable[[], Dispatched]:
-        tokens = route.plan.token_of_row()
         x, ids, weights = (
-            AllToAll.apply(rows[tokens], route.send, route.receive, self.group)
+            AllToAll.apply(rows[route.token_of_row], route.send, route.receive, self.group)
             for rows in (x, ids, weights)
         )
         own = (ids % self.slots).where(ids // self.slots == self.rank, -1)
@@ -46,7 +45,7 @@ class PlainDispatcher(Dispatcher):
     def combine(self, y: Tensor, handle: Route) -> Callable[[], Tensor]:
         rows = AllToAll.apply(y, handle.receive, handle.send, self.group)
         zeros = rows.new_zeros(handle.plan.tokens, rows.shape[1])
-        return lambda: zeros.index_add(0, handle.plan.token_of_row(), rows)
+        return lambda: zeros.index_add(0, handle.token_of_row, rows)
 
 
 if __name__ == "__main__":

@@ -55,17 +55,18 @@ def start_duplex(
     received = rows.new_empty(sum(receive), *rows.shape[1:])
     inbox = received.split_with_sizes(receive)
     outbox = [part.contiguous() for part in rows.split_with_sizes(send)]  # Repeats need no copy.
-    peers, waits = [(me + step) % len(send) for step in range(1, len(send))], []
+    peers = [(me + step) % len(send) for step in range(1, len(send))]
+    waits: list[Callable[[], object]] = []
     for peer, part in ((peer, inbox[peer]) for peer in peers if receive[peer]):
         if links and part.nbytes <= LARGEST_MESSAGE:
             waits.append(links[peer].receive(part))
         else:
-            waits.append(dist.irecv(part, group=group, group_src=peer, tag=_TAG).wait)
+            waits.append(dist.irecv(part, group=group, group_src=peer, tag=_TAG).wait)  # type: ignore[union-attr]
     for peer, part in ((peer, outbox[peer]) for peer in peers if send[peer]):
         if links and part.nbytes <= LARGEST_MESSAGE:
-            waits.append(links[peer].send(part))
+            links[peer].send(part)
         else:
-            waits.append(dist.isend(part, group=group, group_dst=peer, tag=_TAG).wait)
+            waits.append(dist.isend(part, group=group, group_dst=peer, tag=_TAG).wait)  # type: ignore[union-attr]
     inbox[me].copy_(outbox[me])
     return received, waits
 
@@ -80,10 +81,11 @@ class Route(NamedTuple):
 
     send: Sequence[int]  # How many rows go to each rank.
     receive: Sequence[int]  # How many come from each rank.
-    plan: Any = None  # A `Plan` of the rows, sorted by rank; `token_of_row()` gives their tokens.
+    plan: Any = None  # A `Plan` of the rows, sorted by rank,
+    token_of_row: Any = None  # and, as int64 [N], the token that each of them is.
     compression: Compression | None = None  # It has `encode(rows)` and `decode(sent, dtype)`.
     backend: str = "auto"  # For the kernel that adds up a token's rows.
-    relay: Any = None  # With two levels: `send` and `receive` within the node.
+    relay: Any = None  # With two levels: the counts within the node, in both directions.
 
 
 def send_rows(
@@ -113,33 +115,34 @@ class _Channel:
     pending: Any = None
 
     def post(self, tensors: Sequence[Tensor | None], homeward: bool) -> None:
-        send, receive, plan, compression, *_ = self.route
+        send, receive, _, token_of_row, compression, *_ = self.route
         parts = {index: tensor for index, tensor in enumerate(tensors) if tensor is not None}
         dtypes = [None if tensor is None else tensor.dtype for tensor in tensors]
         if compression is not None and 0 in parts:
             parts[0] = compression.encode(parts[0])
         rows, columns = (next(iter(parts.values())), None) if len(parts) == 1 else _packed(parts)
-        if plan is not None and not homeward:
-            rows = rows.index_select(0, plan.order // plan.top_k)
+        if token_of_row is not None and not homeward:
+            rows = rows.index_select(0, token_of_row)
         counts = (receive, send) if homeward else (send, receive)
         self.pending = *start_duplex(rows, *counts, self.group), columns, dtypes, homeward
 
     def collect(self) -> tuple[Any, ...]:
         (rows, waits, columns, dtypes, homeward), self.pending = self.pending, None
-        _, _, plan, compression, backend, _ = self.route
+        _, _, plan, _, compression, backend, _ = self.route
         for wait in waits:
             wait()
-        parts = [
-            dtype and rows.detach() for dtype in dtypes
-        ]  # A work may still hold `rows` itself.
+        # Not `rows` itself, which a work may still hold.
+        parts = [dtype and rows.detach() for dtype in dtypes]
         for index, (own, dtype) in (columns or {}).items():
-            part = rows[:, own].view(dtype)
-            parts[index] = part.contiguous() if dtype.is_floating_point else part  # For kernels.
+            parts[index] = rows[:, own].view(dtype)
         if compression is not None and parts[0] is not None:
-            parts[0] = compression.decode(parts[0], dtypes[0])
+            parts[0] = compression.decode(parts[0].contiguous(), dtypes[0])
         if plan is not None and homeward:
-            parts = [p if p is None else combine(p, plan, backend=backend) for p in parts]
-        return tuple(parts)
+            return tuple([p if p is None else combine(p, plan, backend=backend) for p in parts])
+        # The experts read tokens and weights in both passes, so those are copied out once.
+        return tuple(
+            [p.contiguous() if p is not None and p.is_floating_point() else p for p in parts]
+        )
 
 
 def _packed(parts: dict[int, Tensor]) -> tuple[Tensor, dict[int, tuple[slice, torch.dtype]]]:

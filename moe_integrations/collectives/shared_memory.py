@@ -1,21 +1,22 @@
-"""Messages between CPU ranks on one Linux host, through shared memory in place of gloo's sockets.
+"""Messages between CPU ranks on one Linux host, through shared memory in place of gloo's TCP.
 
-A sender copies rows into a buffer, and names the buffer through a pipe. The receiver sleeps on that
-pipe, copies the rows out, and hands the buffer back. Buffers and pipes have no name in any file
-system: only a process of the same user can open them, through /proc, and they go with their
-processes.
+A sender copies rows into a buffer, and names the buffer in a note on a Unix socket. The receiver
+sleeps on that socket, copies the rows out, and hands the buffer back. Nothing has a name in a file
+system, so it all goes with its processes, however they end.
 """
 
 import contextlib
 import os
 import select
 import shutil
+import socket
 import struct
+import sys
 import tempfile
+import uuid
 import weakref
 from collections.abc import Callable
 from datetime import timedelta
-from pathlib import Path
 from typing import IO, Any
 
 import torch
@@ -29,9 +30,10 @@ from moe_integrations.collectives.groups import from_every_rank
 SWITCH = "MOE_SHARED_MEMORY"  # In the environment. "0" on any rank leaves everything to gloo.
 LARGEST_MESSAGE = 2**25  # Bytes. Buffers are kept for reuse, so larger messages go by gloo.
 _FOLDER, _LEAST_ROOM = "/dev/shm", 2**28  # A container often has only 64 MiB there.
-_MOST_RANKS = 128  # Each takes two file descriptors.
-_NOTE = struct.Struct("4q")  # A message's number, its buffer, and how to open a new buffer.
+_MOST_RANKS = 128  # Each takes a file descriptor, and a place in the queue of a listening socket.
+_NOTE = struct.Struct("2q")  # A message's number, and its buffer's.
 _RETURN = -1  # In place of a message's number: the buffer is free again.
+_CREDENTIALS = struct.Struct("iII")  # A socket's process, user and group.
 
 links_of: "weakref.WeakKeyDictionary[Any, dict[int, Link]]" = weakref.WeakKeyDictionary()
 
@@ -41,78 +43,101 @@ def connect(group: ProcessGroup) -> None:
     if group in links_of or not 1 < group.size() <= _MOST_RANKS:
         return
     links_of[group], me = {}, group.rank()
-    hosts = from_every_rank(
-        _host() if "cpu:gloo" in dist.get_backend_config(group) else None, group
-    )
-    if None in hosts or len(set(hosts)) > 1:
+    wanted = os.environ.get(SWITCH) != "0" and "cpu:gloo" in dist.get_backend_config(group)
+    if not all(from_every_rank(wanted and sys.platform == "linux", group)):
         return
-    pipes = {peer: os.pipe() for peer in range(group.size()) if peer != me}
-    links, timeout = {}, timeout_of(group, torch.device("cpu")) or timedelta(minutes=30)
-    every = from_every_rank((os.getpid(), pipes), group)
-    with contextlib.suppress(OSError):  # A sandbox may hide the other processes.
-        for peer, (inbox, _) in pipes.items():
-            pid, theirs = every[peer]
-            outbox = os.open(f"/proc/{pid}/fd/{theirs[me][1]}", os.O_WRONLY)
-            links[peer] = Link(
-                dist.get_global_rank(group, peer), pid, os.dup(inbox), outbox, timeout
-            )
-    if all(from_every_rank(len(links) == len(pipes), group)):
+    sockets: dict[int, socket.socket] = {}
+    with socket.socket(socket.AF_UNIX) as listener:
+        address = f"\0moe-{uuid.uuid4()}"  # It exists only in this host's network namespace.
+        ready = _listen(listener, address)
+        every = from_every_rank((os.getpid(), address), group)
+        with contextlib.suppress(OSError):
+            for peer in range(me):
+                sockets[peer] = socket.socket(socket.AF_UNIX)
+                sockets[peer].setblocking(False)
+                sockets[peer].connect(every[peer][1])
+        from_every_rank(None, group)  # Whoever could connect is now in the listener's queue.
+        processes = {peer: process for peer, (process, _) in enumerate(every)}
+        sockets |= _accepted(listener, {process: peer for peer, process in processes.items()})
+    found = {peer: _process_of(one) for peer, one in sockets.items()} | {me: os.getpid()}
+    timeout = timeout_of(group, torch.device("cpu")) or timedelta(minutes=30)
+    links = {p: Link(dist.get_global_rank(group, p), one, timeout) for p, one in sockets.items()}
+    if all(from_every_rank(ready and found == processes, group)):
         links_of[group] = links
-    for end in (end for pipe in pipes.values() for end in pipe):
-        os.close(end)  # Only the peer can write now, so its death ends the pipe.
 
 
-def _host() -> tuple[object, ...] | None:
-    """It is the same for ranks that see each other's processes, and have no network in between."""
+def _listen(listener: socket.socket, address: str) -> bool:
+    """False if there is little shared memory, or a sandbox forbids what a link needs."""
     try:
-        spaces = [os.readlink(f"/proc/self/ns/{kind}") for kind in ("pid", "net")]
-        if os.environ.get(SWITCH) == "0" or shutil.disk_usage(_FOLDER).free < _LEAST_ROOM:
-            return None
-        _new_file(1).close()
-        return Path("/proc/sys/kernel/random/boot_id").read_text(), os.getuid(), *spaces
-    except OSError:
-        return None
+        listener.setblocking(False)
+        listener.bind(address)
+        listener.listen(_MOST_RANKS)
+        with _new_file(1) as file:
+            _mapped(file.fileno())
+        return shutil.disk_usage(_FOLDER).free >= _LEAST_ROOM
+    except (OSError, RuntimeError):
+        return False
+
+
+def _accepted(listener: socket.socket, peer_of: dict[int, int]) -> dict[int, socket.socket]:
+    """The waiting connections, by peer. Those of any other process are closed."""
+    sockets = {}
+    with contextlib.suppress(OSError):  # The queue is empty.
+        while one := listener.accept()[0]:
+            if (process := _process_of(one)) in peer_of:
+                sockets[peer_of[process]] = one
+            else:
+                one.close()
+    return sockets
+
+
+def _process_of(connection: socket.socket) -> int:
+    """The process at the other end, as the kernel knows it, or 0 if it is another user's."""
+    known = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    process, user, _ = _CREDENTIALS.unpack(known)
+    return process if user == os.geteuid() else 0
 
 
 class Link:
-    """To one peer. Both sides number the messages, so they may wait for them in any order."""
+    """To one peer. Both sides number the messages, so they may wait for them in any order.
 
-    def __init__(self, rank: int, pid: int, inbox: int, outbox: int, timeout: timedelta) -> None:
-        self._rank, self._pid, self._timeout = rank, pid, timeout
-        self._inbox, self._outbox = open(inbox, "rb", 0), open(outbox, "wb", 0)  # noqa: SIM115
+    A socket holds some 250 unread notes. An exchange has at most two for each of its 8 chunks.
+    """
+
+    def __init__(self, rank: int, connection: socket.socket, timeout: timedelta) -> None:
+        self._rank, self._socket, self._timeout = rank, connection, timeout
+        connection.settimeout(timeout.total_seconds())
+        # A forked data loader that kept the socket open would hide the death of this process.
+        os.register_at_fork(after_in_child=weakref.finalize(self, connection.close))
         self._poll = select.poll()
-        self._poll.register(inbox, select.POLLIN)
+        self._poll.register(connection, select.POLLIN)
         self._sent = self._expected = 0
         self._own: list[Tensor] = []  # This rank's buffers, by number,
-        self._free: set[int] = set()  # those of them that the peer has handed back,
-        self._unopened: dict[int, IO[bytes]] = {}  # and the files of those that it has yet to open.
-        self._theirs: dict[int, Tensor] = {}
+        self._free: set[int] = set()  # and those of them that the peer has handed back.
+        self._theirs: list[Tensor] = []
         self._arrived: dict[int, int] = {}  # The buffer of each message that nobody has read yet.
 
-    def send(self, rows: Tensor) -> Callable[[], None]:
-        """Starts sending contiguous `rows`. Call the result to wait until this process may end."""
-        size = 1 << max(rows.nbytes - 1, 4095).bit_length()
+    def send(self, rows: Tensor) -> None:
+        """Sends contiguous `rows`, and does not wait. They arrive even if this process ends."""
+        size, files = 1 << max(rows.nbytes - 1, 4095).bit_length(), []
         while not any(len(self._own[n]) >= size for n in self._free) and self._poll.poll(0):
             self._take_notes()
         fitting = (number for number in self._free if len(self._own[number]) >= size)
         number = min(fitting, key=lambda n: len(self._own[n]), default=len(self._own))
         if number == len(self._own):
-            self._unopened[number] = _new_file(size)
-            self._own.append(_mapped(os.getpid(), self._unopened[number].fileno(), size))
-        file = self._unopened[number].fileno() if number in self._unopened else -1
+            files.append(_new_file(size))
+            self._own.append(_mapped(files[0].fileno()))
         self._free.discard(number)
         self._own[number][: rows.nbytes].view(rows.dtype).copy_(rows.view(-1))
         try:
-            self._outbox.write(_NOTE.pack(self._sent, number, file, size))
-        except BrokenPipeError:
-            raise self._ended() from None
+            note = _NOTE.pack(self._sent, number)
+            socket.send_fds(self._socket, [note], [file.fileno() for file in files])
+        except (ConnectionError, TimeoutError) as error:
+            raise self._failure(error) from None
+        finally:
+            for file in files:
+                file.close()
         self._sent += 1
-
-        def wait() -> None:
-            while number in self._unopened:
-                self._take_notes()
-
-        return wait
 
     def receive(self, into: Tensor) -> Callable[[], None]:
         """Call the result to wait for the next message, which fills the contiguous `into`."""
@@ -123,28 +148,31 @@ class Link:
                 self._take_notes()
             number = self._arrived.pop(message)
             into.view(-1).copy_(self._theirs[number][: into.nbytes].view(into.dtype))
-            with contextlib.suppress(BrokenPipeError):  # The peer may have finished and left.
-                self._outbox.write(_NOTE.pack(_RETURN, number, -1, 0))
+            with contextlib.suppress(ConnectionError):  # The peer may have finished and left.
+                self._socket.sendall(_NOTE.pack(_RETURN, number))
 
         return wait
 
     def _take_notes(self) -> None:
-        """Sleeps until the peer has written some."""
-        if not self._poll.poll(self._timeout.total_seconds() * 1000):
-            raise RuntimeError(f"Timed out after {self._timeout} waiting for rank {self._rank}")
-        if not (notes := self._inbox.read(64 * _NOTE.size)):
-            raise self._ended()
-        for message, number, file, size in _NOTE.iter_unpack(notes):
-            if message != _RETURN:
-                self._arrived[message] = number
-                if file >= 0:
-                    self._theirs[number] = _mapped(self._pid, file, size)
-            else:
+        """Sleeps until the peer has written some. A new buffer comes with its first note."""
+        try:
+            notes, files, *_ = socket.recv_fds(self._socket, 64 * _NOTE.size, 1)
+        except (ConnectionError, TimeoutError) as error:
+            raise self._failure(error) from None
+        if not notes:
+            raise self._failure(None)
+        for file in files:
+            self._theirs.append(_mapped(file))
+            os.close(file)
+        for message, number in _NOTE.iter_unpack(notes):
+            if message == _RETURN:
                 self._free.add(number)
-                if number in self._unopened:
-                    self._unopened.pop(number).close()
+            else:
+                self._arrived[message] = number
 
-    def _ended(self) -> RuntimeError:
+    def _failure(self, error: OSError | None) -> RuntimeError:
+        if isinstance(error, TimeoutError):
+            return RuntimeError(f"Timed out after {self._timeout} waiting for rank {self._rank}")
         return RuntimeError(f"Connection closed by rank {self._rank}, whose process has ended")
 
 
@@ -161,7 +189,7 @@ def _new_file(size: int, folder: str | None = _FOLDER) -> IO[bytes]:
     return file
 
 
-def _mapped(pid: int, file: int, size: int) -> Tensor:
+def _mapped(file: int) -> Tensor:
     with torch.inference_mode(False):  # A buffer outlives the mode that it was made in.
-        path = f"/proc/{pid}/fd/{file}"
+        path, size = f"/proc/self/fd/{file}", os.fstat(file).st_size
         return torch.from_file(path, shared=True, size=size, dtype=torch.uint8, device="cpu")

@@ -15,11 +15,11 @@ from torch.nn import functional as F
 from moe_backends import Plan
 from moe_integrations.collectives.all_to_all import Route, send_rows
 from moe_integrations.exchange.placement import Placement
-from moe_integrations.ops.tokens import count, sort
+from moe_integrations.ops.tokens import sort
 
 # The columns of the counts that a rank tells each peer, for each chunk, in the handshake.
 TOKENS = 0  # The tokens for that peer,
-ASSIGNMENTS = 1  # and their assignments to its slots.
+REPEATS = 1  # and their assignments to its slots, beyond the first of each.
 NODE_TOKENS = 2  # With two levels: the tokens for the peer's node,
 RELAYED_TOKENS = 3  # and from here on, those for each rank of that node.
 
@@ -70,17 +70,18 @@ class Dispatcher:
     def _plan(self, ids: Tensor) -> tuple[Plan, Tensor]:
         """Before the handshake: the rows to send, and the counts [peer, column] to announce."""
         ranks = (ids // self.slots).sort(dim=1).values
-        assignments = count(ranks.reshape(1, -1), self.size)[0]
-        ranks[:, 1:].masked_fill_(ranks[:, 1:] == ranks[:, :-1], -1)  # A token goes to a rank once.
-        plan = sort(ranks, self.size, None, self._backend)
-        return plan, torch.stack([plan.offsets.diff(), assignments], dim=1)
+        # A token goes to a rank once. Its repeats go to a second set of groups, only to be counted.
+        groups = self.size + 1  # The one more takes the repeats of -1.
+        ranks[:, 1:].add_(ranks[:, 1:] == ranks[:, :-1], alpha=groups)
+        plan = sort(ranks, 2 * groups, None, self._backend)
+        counts = plan.offsets.diff().view(2, groups)[:, : self.size].T
+        return plan._replace(offsets=plan.offsets[:groups]), counts
 
     def _route(self, plan: Plan, sent: Tensor, received: Tensor) -> Route:
         """After the handshake, from the counts [peer, column] in both directions."""
         send, receive = sent[:, TOKENS].tolist(), received[:, TOKENS].tolist()
-        return Route(
-            send, receive, plan._replace(order=plan.order[: sum(send)]), backend=self._backend
-        )
+        plan = plan._replace(order=plan.order[: sum(send)])
+        return Route(send, receive, plan, plan.order // plan.top_k, backend=self._backend)
 
 
 class LocalDispatcher(Dispatcher):
@@ -139,9 +140,8 @@ class TwoLevelDispatcher(Dispatcher):
 
     def _hand_on(self, wait: Callable[[], Dispatched]) -> Dispatched:
         x, ids, weights, between = wait()
-        (send, receive), (plan, _) = between.relay, self._within._plan(ids)
-        plan = plan._replace(order=plan.order[: sum(send)])
-        within = between._replace(send=send, receive=receive, plan=plan)
+        within = self._within._route(self._within._plan(ids)[0], *between.relay)
+        within = within._replace(compression=between.compression)
         return self._within.dispatch(x, ids, weights, within)()._replace(handle=(between, within))
 
     def combine(self, y: Tensor, handle: tuple[Route, Route]) -> Callable[[], Tensor]:
@@ -158,4 +158,4 @@ class TwoLevelDispatcher(Dispatcher):
         relayed = received[rail, RELAYED_TOKENS:].sum(0)
         arriving = received[:, TOKENS].view(-1, self._within.size).sum(0)
         route = super()._route(plan, sent[rail, NODE_TOKENS:], received[rail, NODE_TOKENS:])
-        return route._replace(relay=(relayed.tolist(), arriving.tolist()))
+        return route._replace(relay=(relayed[:, None], arriving[:, None]))

@@ -15,8 +15,8 @@ from moe_integrations.collectives.all_to_all import in_graph
 from moe_integrations.collectives.compression import Compression
 from moe_integrations.collectives.slices import Slices
 from moe_integrations.exchange.dispatcher import (
-    ASSIGNMENTS,
     RELAYED_TOKENS,
+    REPEATS,
     AllToAllDispatcher,
     Dispatcher,
     LocalDispatcher,
@@ -81,6 +81,7 @@ class Exchange:
     watch: Callable[[Any], None] | None = None  # It is shown the layer in each call that trains.
     dispatcher: Dispatcher = None  # type: ignore[assignment]
     arrivals: Tensor | None = None  # The sum of the offsets [slots + 1] of the experts' plans.
+    has_trained: bool = False  # Whether any call has had gradients.
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Exchange":
         handshake, watch = Handshake(self.handshake.placement), copy.deepcopy(self.watch, memo)
@@ -118,6 +119,7 @@ class Exchange:
         with self.handshake.turn(x.device):
             call = self._describe(layer, x, weights, chunks, slice_mode)
             own = sums if call.gradients else None
+            self.has_trained |= bool(call.gradients)
             if placement.exchange_size > 1:
                 y, other, totals = self._across_ranks(layer, x, ids, weights, call, own, meanwhile)
             else:
@@ -249,7 +251,7 @@ class Exchange:
             route = route._replace(compression=dtype and Compression(dtype, layer.backend))  # type: ignore[arg-type]
             x = in_graph(x, bool(anyone.x_needs_grad))
             weights = in_graph(weights, bool(anyone.weights_need_grad))
-            routed.append(_Chunk(x, slots, weights, route, int(received[:, ASSIGNMENTS].sum())))
+            routed.append(_Chunk(x, slots, weights, route, int(received[:, : REPEATS + 1].sum())))
         return routed
 
     def _round_trip(

@@ -110,7 +110,8 @@ def add_aux_loss(model: nn.Module, loss: Tensor, *, scale: float = 1.0) -> Tenso
         )
     for layer in layers:
         if (tie := layer.tie).value is not None:
-            total = total + (scale * tie.value).to(loss.device, sum_dtype(loss.dtype))
+            value = tie.value if scale == 1 else scale * tie.value
+            total = total + value.to(loss.device, sum_dtype(loss.dtype))
             weight = tie.later_weight and tie.later_weight()
             added.append((layer, tie.calls_tied, scale / (weight or 1.0)))
         tie.value, tie.calls_tied = None, 0
@@ -121,9 +122,10 @@ def add_aux_loss(model: nn.Module, loss: Tensor, *, scale: float = 1.0) -> Tenso
 
 def _start_backward(added: list[tuple[BalancedLayer, int, float]], gradient: Tensor) -> None:
     """Gives each layer, whose calls were tied and scaled so, the gradient of its loss."""
-    gradient = gradient.detach().sum()
+    gradient = gradient.detach().reshape(())
     for layer, _, scale in added:
-        layer.tie.gradient, layer.tie.calls_reached = gradient * scale, 0
+        layer.tie.gradient = gradient if scale == 1 else gradient * scale
+        layer.tie.calls_reached = 0
     after_backward(functools.partial(_end_backward, added))
 
 

@@ -1,7 +1,7 @@
 """Moves a layer's experts between ranks, with every tensor that has a row for each of them."""
 
 import gc
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Number
 from typing import Any
 
@@ -13,7 +13,7 @@ from moe_integrations.collectives.all_to_all import all_to_all
 from moe_integrations.collectives.dtensors import distributed_like, is_dtensor, local, whole
 from moe_integrations.collectives.groups import device_of
 from moe_integrations.experts.expert_map import ExpertMap
-from moe_integrations.layer.base import ExpertLayer
+from moe_integrations.layer.base import ExpertLayer, every_sharded_layer
 from moe_integrations.parallel.guards import stepped_optimizers
 from moe_integrations.parallel.state import parameters_of
 
@@ -24,11 +24,6 @@ def tensors_to_move(
     name: str, layer: ExpertLayer, optimizers: Sequence[Optimizer], copies: Copies
 ) -> dict[str, Tensor]:
     """The layer's weights and buffers, with their copies, gradients and optimizer state."""
-    if isinstance(layer.experts, nn.ModuleList):
-        raise ValueError(
-            f"The experts of {name!r} are an nn.ModuleList, whose modules cannot change ranks; "
-            "give MoE one module whose parameters lead with the expert dimension"
-        )
     found: dict[str, Any] = {}
     for key, own in layer.expert_tensors().items():
         if key not in layer.specs and isinstance(own, nn.Parameter):
@@ -55,6 +50,60 @@ def live_optimizers() -> list[Optimizer]:
     return [optimizer for optimizer in every if "state" in vars(optimizer)]
 
 
+def refuse_listed_experts(name: str, layer: ExpertLayer) -> None:
+    if isinstance(layer.experts, nn.ModuleList):
+        raise ValueError(
+            f"The experts of {name!r} are an nn.ModuleList, whose modules cannot change ranks; "
+            "give MoE one module whose parameters lead with the expert dimension"
+        )
+
+
+def refuse_shared_memory(
+    moving: Mapping[str, list[Any]], tensors: Mapping[str, dict[str, Tensor]]
+) -> None:
+    """Raises if one of the `tensors` also belongs to a layer that does not move with it."""
+    owners = {_memory(t): (name, what) for name in tensors for what, t in tensors[name].items()}
+
+    def shared() -> list[str]:
+        held = (
+            (one, _memory(t)) for one in every_sharded_layer for t in one.expert_tensors().values()
+        )
+        found = ((layer, *owners[memory]) for layer, memory in held if memory in owners)
+        return [what for layer, name, what in found if layer not in moving[name]]
+
+    if names := _among_the_living(shared):
+        raise ValueError(f"{names[0]} belongs to several layers, so it cannot move")
+
+
+def refuse_unknown_copies(
+    model: nn.Module, moving: Iterable[dict[str, Tensor]], optimizers: Sequence[Optimizer]
+) -> None:
+    """Raises if an optimizer seems to train its own copy of the experts.
+
+    For one of `optimizers`, the experts' shape is evidence enough. Others must have their values.
+    """
+    tensors = [tensor for own in moving for tensor in own.values()]
+    stacks = [t for t in tensors if t.ndim > 2 and isinstance(t, nn.Parameter)]
+    known = {id(p) for one in (model, *every_sharded_layer) for p in one.parameters()}
+    known |= set(map(id, tensors))
+
+    def trainers() -> list[str]:
+        return [
+            type(optimizer).__name__
+            for optimizer in live_optimizers()
+            for p in parameters_of(optimizer)
+            for stack in (stacks if id(p) not in known else ())
+            if local(p).shape == local(stack).shape
+            and (optimizer in optimizers or torch.equal(local(p).to(local(stack)), local(stack)))
+        ]
+
+    if names := _among_the_living(trainers):
+        raise ValueError(
+            f"{names[0]} trains a tensor that has the experts' shape, but is not in model. If it "
+            "is a copy of them, it could not move with them"
+        )
+
+
 def refuse_state_left_behind(moving: Iterable[Tensor]) -> None:
     """Raises if an optimizer has state for one of these tensors that is not among them."""
     ids = set(map(id, moving))
@@ -69,21 +118,33 @@ def refuse_state_left_behind(moving: Iterable[Tensor]) -> None:
             if isinstance(value, Tensor) and value.ndim and id(value) not in ids
         ]
 
-    if left_out():
-        gc.collect()  # It may be garbage.
-        if names := left_out():
-            raise ValueError(
-                f"An optimizer, {names[0]}, has state for these experts, and would go on to train "
-                "the wrong ones; give it in optimizers, or delete it"
-            )
+    if names := _among_the_living(left_out):
+        raise ValueError(
+            f"An optimizer, {names[0]}, has state for these experts, and would go on to train "
+            "the wrong ones; give it in optimizers, or delete it"
+        )
+
+
+def _among_the_living(search: Callable[[], list[str]]) -> list[str]:
+    """What a first search finds may be garbage."""
+    if not search():
+        return []
+    gc.collect()
+    return search()
+
+
+def _memory(tensor: Tensor) -> int:
+    """Two objects may share it, as a "copy" in fp32 does if the original is fp32 too."""
+    return local(tensor).data_ptr() or id(tensor)
 
 
 @torch.no_grad()
-def move(layer: ExpertLayer, tensors: Iterable[Tensor], expert_map: ExpertMap) -> int:
-    """Collective. Makes the layer follow `expert_map`, a tensor at a time, in place.
+def move(layers: Sequence[ExpertLayer], tensors: Iterable[Tensor], expert_map: ExpertMap) -> int:
+    """Collective. Makes layers that share a map follow `expert_map`, a tensor at a time, in place.
 
     Returns the bytes that this rank has sent.
     """
+    layer = layers[0]
     assert layer.placement is not None
     group, (experts, owner, _, piece, slices) = layer.placement.group("exchange"), layer.shard
     before, after = layer.expert_map.owners, expert_map.owners
@@ -95,9 +156,7 @@ def move(layer: ExpertLayer, tensors: Iterable[Tensor], expert_map: ExpertMap) -
     send = [sum(peer == rank for peer, *_ in leaving) for rank in range(group.size())]
     receive = [sum(peer == rank for peer, *_ in arriving) for rank in range(group.size())]
     sent = 0
-    # Two objects may share their memory, as a "copy" in fp32 does if the original is fp32 too.
-    once = {local(t).data_ptr() if local(t).numel() else id(t): t for t in tensors}
-    for tensor in once.values():
+    for tensor in {_memory(tensor): tensor for tensor in tensors}.values():
         rows = whole(tensor)  # FSDP2 may have cut the slots apart.
         out = rows[[slot for *_, slot in leaving]].to(device_of(group, rows.device.type))
         as_bytes = out.reshape(len(out), rows[0].numel()).view(torch.uint8)
@@ -106,5 +165,6 @@ def move(layer: ExpertLayer, tensors: Iterable[Tensor], expert_map: ExpertMap) -
         if is_dtensor(tensor):
             tensor.detach().copy_(distributed_like(tensor, rows))
         sent += out.nbytes
-    layer.follow(expert_map)
+    for layer in layers:
+        layer.follow(expert_map)
     return sent

@@ -1,10 +1,8 @@
 """Evens out the ranks' loads by moving experts, between two optimizer steps."""
 
 import contextlib
-import gc
 import socket
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,10 +13,11 @@ from torch.optim import Optimizer
 from moe_integrations.collectives.groups import failing_together, from_every_rank, require_same
 from moe_integrations.experts import planner
 from moe_integrations.experts.expert_map import ExpertMap
-from moe_integrations.layer.base import ShardableLayer, every_sharded_layer, layers_in
+from moe_integrations.layer.base import ShardableLayer, layers_in
 from moe_integrations.parallel import moves
+from moe_integrations.parallel.averages import averages_outside, with_averages_inside
 from moe_integrations.parallel.layout import node_size
-from moe_integrations.parallel.state import model_state, parameters_of
+from moe_integrations.parallel.state import model_state
 
 
 class Rebalanced(NamedTuple):
@@ -81,6 +80,8 @@ def rebalance(
                 f"optimizers holds a {type(wrong[0]).__name__}; it must hold optimizers"
             )
         given = None if loads is None else _checked_loads(loads, layers)
+        for name in sharded if given is None else given:
+            moves.refuse_listed_experts(name, layers[name])
     own = socket.gethostname(), given, {name: _counted(layer) for name, layer in sharded.items()}
     hosts, every_given, counted = zip(*from_every_rank(own, group), strict=True)
     require_same("loads", dict(zip(placement.ranks, every_given, strict=True)))
@@ -88,15 +89,17 @@ def rebalance(
     slices, size = placement.expert_slices, placement.exchange_size
     node = (placement.ranks_per_node or node_size(hosts, size, slices, None) or size) // slices
     plans: dict[str, ExpertMap] = {}
-    for name, layer in sharded.items():
-        load = np.sum([theirs[name] for theirs in counted], 0)
-        if given is not None:
-            load = np.array(given.get(name, 0 * load))
-        planned = planner.balanced(layer.expert_map, load, node, layer.routing_group())
-        moved = int(np.not_equal(planned.owners, layer.expert_map.owners).sum())
-        both = (planner.imbalance(one, load) for one in (layer.expert_map, planned))
-        report[name] = Rebalanced(*both, moved, 0)  # type: ignore[call-arg]
-        plans |= {name: planned} if moved else {}
+    for names in with_averages_inside(model, sharded):
+        first = sharded[names[0]]
+        sources = counted if given is None else [given]
+        load = sum(
+            (own[n] for own in sources for n in names if n in own), np.zeros(first.num_experts)
+        )
+        planned = planner.balanced(first.expert_map, load, node, first.routing_group())
+        moved = int(np.not_equal(planned.owners, first.expert_map.owners).sum())
+        before, after = (planner.imbalance(one, load) for one in (first.expert_map, planned))
+        report |= dict.fromkeys(names, Rebalanced(before, after, moved, 0))
+        plans |= dict.fromkeys(names, planned) if moved else {}
     sent = from_every_rank(_carry_out(model, plans, optimizers, copies) if plans else {}, group)
     for layer in sharded.values():
         layer.exchange.arrivals = None
@@ -137,79 +140,30 @@ def _carry_out(
     model_state(model)  # It makes FSDP2 put its shards back.
     layers: dict[str, Any] = _layers(model)
     placement = layers[next(iter(plans))].placement
-    moving = {name: [layers[name]] for name in plans}
-    for name, followers in _followers(layers, plans, placement.group("all")).items():
-        moving[name] += followers
+    averages = averages_outside(layers, plans, placement.group("all"))
+    moving = {name: [layers[name], *averages[name]] for name in plans}
+    for module in (m for own in averages.values() for twin in own for m in twin.experts.modules()):
+        getattr(module, "reshard", lambda: None)()
     with contextlib.ExitStack() as stack:
         with failing_together(placement.group("all")):
             for optimizer in optimizers:  # The 1-bit ones keep a part of their state elsewhere.
                 stack.enter_context(getattr(optimizer, "_all_in_state", contextlib.nullcontext)())
             tensors = {
-                layer: moves.tensors_to_move(name, layer, optimizers, copies)
-                for name in plans
-                for layer in moving[name]
+                name: {
+                    f"{what}{f' in copy {number}' * bool(number)}": tensor
+                    for number, layer in enumerate(own)
+                    for what, tensor in moves.tensors_to_move(
+                        name, layer, optimizers, copies
+                    ).items()
+                }
+                for name, own in moving.items()
             }
-            _refuse_unknown_holders(model, layers.values(), tensors.values(), optimizers)
-        kinds = [
-            {what: (t.dtype, t.shape[0]) for what, t in own.items()} for own in tensors.values()
-        ]
+            moves.refuse_shared_memory(moving, tensors)
+            moves.refuse_unknown_copies(model, tensors.values(), optimizers)
+            moves.refuse_state_left_behind(t for own in tensors.values() for t in own.values())
+        kinds = [{what: (t.dtype, len(t)) for what, t in own.items()} for own in tensors.values()]
         _require_same_in_exchanges(kinds, placement)
-        return {
-            name: sum(moves.move(layer, tensors[layer].values(), planned) for layer in moving[name])
-            for name, planned in plans.items()
-        }
-
-
-def _followers(layers: dict[str, Any], plans: Iterable[str], group: Any) -> dict[str, list[Any]]:
-    """Collective. For each layer, its twins in other models that no optimizer trains.
-
-    A weight average is updated slot by slot, so its experts must move too. Its results stay.
-    """
-
-    def twins(layer: Any) -> list[Any]:
-        key = lambda one: (one.placement, one.exchange.layer, one.specs, one.expert_map)  # noqa: E731
-        return [t for t in every_sharded_layer if t not in layers.values() and key(t) == key(layer)]
-
-    found: dict[str, list[Any]] = {}
-    if any(twins(layers[name]) for name in plans):
-        gc.collect()  # Ranks collect garbage at different times.
-        trained = {id(p) for optimizer in moves.live_optimizers() for p in parameters_of(optimizer)}
-        for name in plans:
-            idle = (t for t in twins(layers[name]) if trained.isdisjoint(map(id, t.parameters())))
-            found[name] = sorted(idle, key=_origin)
-    counts = from_every_rank(Counter((n, _origin(t)) for n in found for t in found[n]), group)
-    for key in (on_all := [key for key in sorted(counts[0]) if all(key in c for c in counts)]):
-        by_rank = dict(enumerate(theirs[key] for theirs in counts))
-        require_same(f"how many copies of {key[0]!r} are alive", by_rank, "Delete the spare ones")
-    return {n: [twin for twin in found[n] if (n, _origin(twin)) in on_all] for n in found}
-
-
-def _origin(layer: Any) -> tuple[int, int]:
-    return layer.exchange.model, layer.exchange.deep_copies
-
-
-def _refuse_unknown_holders(
-    model: nn.Module,
-    layers: Iterable[Any],
-    moving: Iterable[dict[str, Tensor]],
-    optimizers: Sequence[Optimizer],
-) -> None:
-    """Raises if something else would take a slot for the expert that it used to hold."""
-    tensors = {id(tensor): (what, tensor) for own in moving for what, tensor in own.items()}
-    uses = Counter(id(t) for layer in layers for t in layer.expert_tensors().values())
-    if shared := [what for key, (what, _) in tensors.items() if uses[key] > 1]:
-        raise ValueError(f"{shared[0]} belongs to several layers, so it cannot move")
-    shapes, known = (
-        {t.shape for _, t in tensors.values() if t.ndim > 2},
-        {*tensors, *map(id, model.parameters())},
-    )
-    for optimizer in optimizers:
-        if any(id(p) not in known and p.shape in shapes for p in parameters_of(optimizer)):
-            raise ValueError(
-                f"{type(optimizer).__name__} trains a tensor that has the experts' shape, but is "
-                "not in model. If it is a copy of them, it could not move with them"
-            )
-    moves.refuse_state_left_behind(tensor for _, tensor in tensors.values())
+        return {n: moves.move(moving[n], tensors[n].values(), plan) for n, plan in plans.items()}
 
 
 def _require_same_in_exchanges(kinds: list[dict[str, Any]], placement: Any) -> None:

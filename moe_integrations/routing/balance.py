@@ -42,7 +42,7 @@ class Sums(NamedTuple):
         # The one wide field promotes the others, which saves a cast of each.
         rest = [s if isinstance(s, Tensor) else zero for s in fields[1:_SCALARS]]
         scalars = [zero + self.tokens, *rest]
-        return torch.cat([torch.stack(scalars), *fields[_SCALARS:]])
+        return torch.cat([*[scalar[None] for scalar in scalars], *fields[_SCALARS:]])
 
     def over_ranks(self, totals: Tensor, ranks: int, copies: int) -> "Sums":
         """The packed `totals` of all ranks, of which every `copies` hold the same tokens.
@@ -52,7 +52,7 @@ class Sums(NamedTuple):
         totals = totals if copies == 1 else totals / copies
         return Sums(
             *(
-                total.add(own - own.detach(), alpha=ranks // copies)
+                _TotalOf.apply(own, total, ranks // copies)
                 if isinstance(own, Tensor) and own.requires_grad
                 else total
                 for total, own in zip(Sums.unpack(totals), self, strict=True)
@@ -69,6 +69,19 @@ class Sums(NamedTuple):
         experts = (vector.shape[0] - _SCALARS) // 3
         scalars, *by_expert = vector.split([_SCALARS, experts, experts, experts])
         return Sums(*scalars.unbind(), *by_expert)
+
+
+class _TotalOf(torch.autograd.Function):
+    """Returns `total`, and gives its gradient, times `ranks`, to this rank's own term."""
+
+    @staticmethod
+    def forward(ctx: Any, own: Tensor, total: Tensor, ranks: int) -> Tensor:
+        ctx.ranks = ranks
+        return total.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return grad * ctx.ranks, None, None
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,10 @@
 
 import os
 import signal
-import stat
+import socket
+import sys
 import time
 from datetime import timedelta
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -18,7 +18,7 @@ from moe_integrations.collectives.shared_memory import SWITCH, connect, links_of
 from tests.parallel.layouts import check_layout, train
 from tests.ranks import run_ranks
 
-pytestmark = pytest.mark.skipif(not Path("/dev/shm").is_dir(), reason="needs Linux")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 
 def linked(**options):
@@ -47,10 +47,17 @@ def any_order_and_size(rank):
     for _ in range(50):
         swapped(rank, group, [4, 2])
         dist.barrier()
-    assert max(len(link._own) for link in links_of[group].values()) == 3  # They are reused.
+    assert max(len(link._own) for link in links_of[group].values()) <= 3 + 2  # They are reused.
     with mock.patch.object(all_to_all, "LARGEST_MESSAGE", 100):
         swapped(rank, group, [5, 9])  # Some go by gloo.
-    with mock.patch.object(os, "posix_fallocate", side_effect=[OSError("full"), None] * 2):
+    memory, allocate = os.stat("/dev/shm").st_dev, os.posix_fallocate
+
+    def with_full_memory(file, *span):
+        if os.fstat(file).st_dev == memory:
+            raise OSError("No space left on device")
+        allocate(file, *span)
+
+    with mock.patch.object(os, "posix_fallocate", with_full_memory):
         swapped(rank, group, [10**5])
 
 
@@ -59,10 +66,10 @@ def test_messages_arrive_in_any_order_and_size():
 
 
 def not_linked(rank):
+    elsewhere = mock.patch.object(socket.socket, "connect", side_effect=ConnectionRefusedError)
     small = mock.patch("shutil.disk_usage", return_value=mock.Mock(free=2**26))
-    elsewhere = mock.patch("os.readlink", return_value="net:[1]")
-    hidden = mock.patch.object(shared_memory, "Link", side_effect=PermissionError)
-    for reason in (mock.patch.dict(os.environ, {SWITCH: "0"}), small, elsewhere, hidden):
+    other_user = mock.patch("os.geteuid", return_value=os.geteuid() + 1)
+    for reason in (mock.patch.dict(os.environ, {SWITCH: "0"}), elsewhere, small, other_user):
         with reason if rank else mock.MagicMock():
             group = linked()
         assert links_of[group] == {}
@@ -77,17 +84,23 @@ def waiting(rank):
     link = links_of[linked(timeout=timedelta(seconds=1))][1 - rank]
     with shared_memory._new_file(8) as file:
         about = os.fstat(file.fileno())
-    assert (about.st_nlink, stat.S_IMODE(about.st_mode)) == (0, 0o600)  # No name, and private.
+    assert (about.st_nlink, about.st_mode & 0o777) == (0, 0o600)  # No name, and private.
     if rank:
-        link.send(torch.ones(9))
         dist.barrier()
+        link.send(torch.ones(9))
+        if not os.fork():  # As a data loader's worker, it outlives the rank.
+            time.sleep(3)
+            os._exit(0)
         os.kill(os.getpid(), signal.SIGKILL)
-    link.receive(torch.empty(9))()
+    late = link.receive(rows := torch.empty(9))
     before = time.thread_time()
     with pytest.raises(RuntimeError, match="Timed out after 0:00:01 waiting for rank 1"):
-        link.receive(torch.empty(9))()
+        late()
     assert time.thread_time() - before < 0.2  # It has slept.
     dist.barrier()
+    time.sleep(0.3)
+    late()  # Its sender is dead by now.
+    assert torch.equal(rows, torch.ones(9))
     with pytest.raises(RuntimeError, match="Connection closed by rank 1"):
         link.receive(torch.empty(9))()
 

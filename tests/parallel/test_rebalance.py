@@ -156,6 +156,34 @@ def test_weight_averages_move_with_their_model():
     run_ranks(2, with_averages)
 
 
+def averages_of_other_kinds(rank):
+    """One is part of the model, one shares its memory, and FSDP2 has left one gathered."""
+    for average in (AveragedModel, copy.deepcopy):
+        net = Net()
+        both = nn.ModuleDict({"net": net, "average": average(net)})
+        shard_experts(both, 2)
+        add_aux_loss(net, loss_of(net(tokens(5, rank)))).backward()
+        loads = {f"net.{name}": load for name, load in skewed_loads(net, 0).items()}
+        assert rebalance_experts(both, loads=loads)["net.layers.0"].experts_moved
+        assert_same(list(both.average.parameters()), list(net.parameters()), 0)
+    del both, net
+
+    x, net, teacher = tokens(5, rank), Net(), Net(1)
+    shard_experts(net, 2)
+    (reference := copy.deepcopy(net)).load_state_dict(net.state_dict(), assign=True)
+    shard_experts(teacher, 2).fully_shard_experts(teacher, reshard_after_forward=False)
+    with torch.no_grad():
+        before = [model(x) for model in (net, reference, teacher)]
+        assert rebalance_experts(net, loads=skewed_loads(net, 0))["layers.0"].experts_moved
+        assert_same([model(x) for model in (net, reference, teacher)], before)
+    assert_same(expert_ranks(teacher), expert_ranks(net))
+    assert_same(full_state_dict(teacher), {} if rank else Net(1).state_dict())
+
+
+def test_so_do_averages_of_other_kinds():
+    run_ranks(4, averages_of_other_kinds)
+
+
 def one_bit(rank, kind, options):
     def trained(move):
         model = parallelize(Net(), 2)
@@ -223,6 +251,13 @@ def refused(rank):
     unchanged_by(layer, "must hold optimizers", "adam", error=TypeError)
     masters = [p.detach().clone() for p in layer.parameters()]
     unchanged_by(layer, "is not in model", torch.optim.SGD(masters))
+    left_out = torch.optim.SGD(masters)
+    unchanged_by(layer, "is not in model")
+    del left_out
+    (sharing := copy.deepcopy(layer)).load_state_dict(layer.state_dict(), assign=True)
+    its_own = torch.optim.SGD(sharing.parameters())
+    unchanged_by(layer, "belongs to several layers")
+    del sharing, its_own
 
     adam = stepped(layer, torch.optim.Adam)
     gc.freeze()

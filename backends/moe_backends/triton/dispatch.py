@@ -94,6 +94,8 @@ def gather(arch: Architecture, x: Tensor, token_of_row: Tensor) -> Tensor:
 def combine(arch: Architecture, rows: Tensor, index: Index, weights: Tensor | None) -> Tensor:
     tokens, k = index.row_of_assignment.shape
     y = rows.new_empty(tokens, rows.shape[1])
-    arguments = *contiguous(rows, index.row_of_assignment, weights), y, tokens, k, y.shape[1]
+    rows = rows if rows.stride(1) == 1 else rows.contiguous()  # They may be part of a message.
+    arguments = rows, *contiguous(index.row_of_assignment, weights), y, tokens, k
+    arguments += y.shape[1], rows.stride(0)
     launch(arch, kernels.dispatch.combine, row_tiles(y), *arguments, **ROW_TILE)
     return y

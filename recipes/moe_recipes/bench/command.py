@@ -133,7 +133,7 @@ def add_bench(commands: Any) -> None:
         "strategy": "MoEStrategy's own work in the lm recipe",
         "all-reduce": "the compressed all-reduces beside gloo's in fp32",
         "recipe": "a step of the lm recipe with each kind of compression",
-        "sharding": "the lm recipe sharded and replicated, and a skewed layer once it is rebalanced",
+        "sharding": "the lm recipe sharded and replicated, and a skewed layer rebalanced",
     }
     for name, what in subjects.items():
         instead.add_argument(

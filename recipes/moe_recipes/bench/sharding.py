@@ -98,7 +98,7 @@ def _loads(model: Any, tokens: list[int]) -> list[np.ndarray]:
 def _lm_seconds(rounds: int, backend: str) -> dict[str, float]:
     times: dict[str, list[float]] = {"lm, sharded": [], "replicated": []}
     for _ in range(rounds):
-        for (name, own), owners in zip(times.items(), (2, 1), strict=True):
+        for own, owners in zip(times.values(), (2, 1), strict=True):
             config = compose_recipe([])
             config.accelerator.backend, config.layout.expert_parallel = backend, owners
             own.append(step_seconds(config, _LM_STEPS))

@@ -52,9 +52,8 @@ class Record:
         for window in self.windows:
             shape = len(window.counts), expert_parallel
             if np.shape(window.by_rank) != shape:
-                window.by_rank = window.counts.reshape(*shape, -1 if window.counts.size else 0).sum(
-                    2
-                )
+                slots = window.counts.shape[-1] // expert_parallel
+                window.by_rank = window.counts.reshape(*shape, slots).sum(2)
 
     def add(self, batch: Window) -> None:
         """When there are too many windows, neighbours merge."""

@@ -96,7 +96,7 @@ def gather(x, token_of_row, out, rows, width, ROWS: tl.constexpr, COLUMNS: tl.co
 def combine(
     rows, row_of_assignment, weights,
     out,
-    tokens, k, width,
+    tokens, k, width, row_stride,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     token_block, column_block = tile(width, COLUMNS)
@@ -105,7 +105,7 @@ def combine(
     for choice in range(k):
         row = tl.load(row_of_assignment + token * k + choice, token < tokens, other=-1)
         inside = (row >= 0) & (column < width)
-        values = tl.load(rows + row * width + column, inside, other=0.0).to(tl.float32)
+        values = tl.load(rows + row * row_stride + column, inside, other=0.0).to(tl.float32)
         if weights is not None:
             values *= tl.load(weights + token * k + choice, row >= 0, other=0.0)
         total += values
