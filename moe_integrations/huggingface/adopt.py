@@ -42,6 +42,8 @@ def adopt(model: nn.Module) -> None:
     for module in model.modules():
         if hasattr(type(module), "create_or_update_model_card"):  # PEFT need not be installed.
             patch(module, save_pretrained=Around(methods.save_adapters))
+            if hasattr(module.base_model, "generate"):  # FSDP2's root is outside the base model.
+                patch(module, generate=Around(methods.generate))
         if {"text_moe", "vision_moe"} <= dict(module.named_children()).keys():
             patch(module, forward=Around(methods.text_and_vision_forward))
             for layer in layers_in(module.get_submodule("vision_moe"), ExpertsLayer).values():

@@ -13,6 +13,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from moe_integrations._patching import patch
+from moe_integrations.collectives.dtensors import is_dtensor
 from moe_integrations.collectives.slices import Slices
 from moe_integrations.exchange.exchange import scale_gradient
 from moe_integrations.experts.lora import LowRank
@@ -74,6 +75,8 @@ def merge_into_shard(adapter: Any, layer: Any) -> None:
 
 
 def _own_delta(adapter: Any, layer: Any, name: str) -> Tensor:
+    if is_dtensor(adapter.get_param()):
+        raise ValueError("FSDP2 holds the experts; save the adapter, and merge it on a new model")
     update = _update(adapter, name)
     if (spec := layer.specs.get(adapter.parameter_name)) is not None:
         update = update.of_shard(layer.shard, spec)

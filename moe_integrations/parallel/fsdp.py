@@ -24,6 +24,7 @@ from moe_integrations.collectives.dtensors import local
 from moe_integrations.collectives.groups import default_device_type
 from moe_integrations.experts.custom import connect_inside_unit
 from moe_integrations.experts.mlp import MLP
+from moe_integrations.layer.adapters import factors_of
 from moe_integrations.layer.base import ShardableLayer, layers_in
 from moe_integrations.layer.moe import MoE
 from moe_integrations.parallel.tensors import sharded_layers
@@ -40,10 +41,11 @@ def shard_over_replicas(
     from torch.distributed.tensor import Shard
 
     for name, shardable in layers_in(model, ShardableLayer).items():
-        if shardable.common_parameters():
+        # An adapter's factors stay outside the experts' unit, as dense weights. A norm is inside.
+        if set(shardable.common_parameters()) - set(factors_of(shardable.adapters)):
             raise ValueError(
-                f"The experts of {name} have adapters or parameters in common, which FSDP2 cannot "
-                "shard; use fsdp=False"
+                f"The experts of {name} have parameters in common, which FSDP2 cannot shard; use "
+                "fsdp=False"
             )
     # Routing weights come in with the tokens, and must stay in fp32.
     policy = options.get("mp_policy", MixedPrecisionPolicy())
@@ -55,7 +57,7 @@ def shard_over_replicas(
             """A rank may have fewer experts than replicas, so the first dimension may not do."""
             return Shard(next((d for d, n in enumerate(parameter.shape) if n % replicas == 0), 0))
 
-        experts = layer.experts
+        experts = layer.bare_experts
         for module in experts if isinstance(experts, nn.ModuleList) else [experts]:
             first = next(module.parameters(), None)
             if first is not None and not hasattr(module, "unshard") and module not in units:

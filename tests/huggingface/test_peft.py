@@ -85,8 +85,6 @@ def test_adapters_of_sharded_experts(kind, layout, adapt_first, tmp_path):
 
 
 def refuse(rank):
-    with pytest.raises(ValueError, match="adapters.*use fsdp=False"):
-        parallelize(adapted(tiny("olmoe")), fsdp=True)
     config = peft.LoraConfig(target_modules=[], target_parameters=["experts.down_proj_bias"])
     with pytest.raises(ValueError, match="down_proj_bias is for 1 experts"):
         shard_experts(peft.get_peft_model(tiny("gpt_oss"), config))

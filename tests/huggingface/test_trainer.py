@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from moe_integrations import MoE, add_aux_loss, expert_ranks, shard_experts
 from moe_integrations.huggingface import from_pretrained, moe_trainer, upcycle
 from tests.huggingface.models import assert_same, continued, tiny
-from tests.huggingface.trainers import build, granite, lora, outcome, saved
+from tests.huggingface.trainers import arguments_for, build, granite, lora, outcome, saved
 from tests.ranks import run_ranks
 
 pytestmark = pytest.mark.usefixtures("reused_ranks")
@@ -20,37 +20,38 @@ FSDP = {"fsdp": True}
 # A large epsilon keeps Adam from magnifying rounding.
 ADAMW = {"optim": "adamw_torch_fused", "optim_args": None, "adam_epsilon": 1e-2}
 BEST = {"load_best_model_at_end": True, "save_total_limit": 1, "eval_steps": 1}
-# The trainer, how the model is given, how far LoRA reaches, our options, and both sides' arguments.
+# The trainer, how the model is given, whether with LoRA, our options, and both sides' arguments.
 CASES = {
-    "trainer": ("trainer", "sharded", None, {}, {}),
-    "trainer-lora": ("trainer", "whole", "experts", {}, CHECKPOINTING),
-    "trainer-replicas": ("trainer", "whole", None, {"expert_parallel": 1}, {"max_grad_norm": 0}),
-    "trainer-slices": ("trainer", "whole", None, {"expert_slices": 2}, {}),
-    "trainer-fsdp": ("trainer", "sharded", None, FSDP, CHECKPOINTING),
-    "trainer-adamw": ("trainer", "whole", None, FSDP, ADAMW | {"learning_rate": 1e-2}),
-    "trainer-attention-fsdp": ("trainer", "sharded", "attention", FSDP, {}),
-    "trainer-smoothing": ("trainer", "whole", None, FSDP, {"label_smoothing_factor": 0.1}),
-    "sft": ("sft", "sharded", None, {}, {}),
-    "sft-lora": ("sft", "sharded", "experts", {}, {}),
-    "sft-name": ("sft", "name", None, FSDP, {}),
-    "dpo": ("dpo", "name", None, {}, {}),
-    "dpo-lora": ("dpo", "whole", "experts", {}, {}),
+    "trainer": ("trainer", "sharded", False, {}, {}),
+    "trainer-lora": ("trainer", "whole", True, {}, CHECKPOINTING),
+    "trainer-replicas": ("trainer", "whole", False, {"expert_parallel": 1}, {"max_grad_norm": 0}),
+    "trainer-slices": ("trainer", "whole", False, {"expert_slices": 2}, {}),
+    "trainer-fsdp": ("trainer", "sharded", False, FSDP, CHECKPOINTING),
+    "trainer-adamw": ("trainer", "whole", False, FSDP, ADAMW | {"learning_rate": 1e-2}),
+    "trainer-lora-fsdp": ("trainer", "whole", True, FSDP | {"expert_parallel": 1}, {}),
+    "trainer-smoothing": ("trainer", "whole", False, FSDP, {"label_smoothing_factor": 0.1}),
+    "sft": ("sft", "sharded", False, {}, {}),
+    "sft-lora": ("sft", "sharded", True, {}, {}),
+    "sft-lora-fsdp": ("sft", "sharded", True, FSDP, {}),
+    "sft-name": ("sft", "name", False, FSDP, {}),
+    "dpo": ("dpo", "name", False, {}, {}),
+    "dpo-lora": ("dpo", "whole", True, {}, {}),
 }
 
 
 def run(_, folder, case, name, resume=None, rebalance_every=0, **more):
     """A run named "stock" is of the stock class."""
-    kind, given, lora_reach, options, arguments = CASES[case]
+    kind, given, with_lora, options, arguments = CASES[case]
     model, peft = str(folder / "model"), {}
     if given == "sharded" and name != "stock":
         model = from_pretrained(model)
     elif given != "name":
         model = AutoModelForCausalLM.from_pretrained(model)
-    if lora_reach and kind == "trainer":
+    if with_lora and kind == "trainer":
         torch.manual_seed(0)
-        model = get_peft_model(model, lora(lora_reach))
-    elif lora_reach:
-        peft = {"peft_config": lora(lora_reach)}
+        model = get_peft_model(model, lora())
+    elif with_lora:
+        peft = {"peft_config": lora()}
     on_ranks = torch.distributed.is_initialized()
     options = options | {"rebalance_every": rebalance_every} if on_ranks else {}
     ours = None if name == "stock" else options
@@ -78,7 +79,7 @@ def test_two_ranks_end_where_stock_does_and_so_does_a_resumed_run(case, tmp_path
         assert (ours["reference_experts"], stock["reference_experts"]) == (2, 4)
     assert_same_run(run(0, tmp_path, case, "one", resume="two/checkpoint-2"), stock)
     # Stock's optimizer state has no names, so it does not fit the groups of FSDP2.
-    start = "one/checkpoint-3" if CASES[case][3] == FSDP else "stock/checkpoint-1"
+    start = "one/checkpoint-3" if "fsdp" in CASES[case][3] else "stock/checkpoint-1"
     resumed, _ = run_ranks(2, run, tmp_path, case, "again", start)
     assert_same_run(resumed, stock)
 
@@ -135,6 +136,29 @@ def test_an_upcycled_model_gets_its_auxiliary_loss_once(tmp_path):
     assert_same(run_ranks(2, run_upcycled, tmp_path, "trainer", "again", resume)[0], expected)
 
 
+class Regression(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.moe = torch.nn.Linear(4, 4), MoE(4, 4, 4, balance_weight=1)
+
+    def forward(self, x):
+        return {"loss": (self.moe(self.first(x)) - x).square().mean()}
+
+
+def run_plain(_, folder, resume=None):
+    rows = [{"x": x} for x in torch.randn(8, 4, generator=torch.Generator().manual_seed(0))]
+    args = arguments_for(transformers.TrainingArguments, folder, {"eval_strategy": "no"})
+    return outcome(moe_trainer(transformers.Trainer)(Regression(), args, None, rows), resume)
+
+
+@pytest.mark.slow
+def test_a_model_that_is_not_of_transformers(tmp_path):
+    expected = run_plain(0, tmp_path / "one")
+    resumed, _ = run_ranks(2, run_plain, tmp_path / "two", tmp_path / "one" / "checkpoint-1")
+    assert_same_run(resumed, expected)
+
+
 def generate_after_training(rank, folder, fsdp):
     arguments = {"max_steps": 1, "save_strategy": "no", "fsdp": fsdp}
     trainer = build("trainer", from_pretrained(folder / "model"), folder / "two", {}, arguments)
@@ -155,7 +179,7 @@ def test_ranks_evaluate_before_training_and_generate_after_it(fsdp, tmp_path):
 
 
 def give_a_sharded_model_to_stock(_, folder):
-    model = get_peft_model(from_pretrained(folder / "model"), lora("experts"))
+    model = get_peft_model(from_pretrained(folder / "model"), lora())
     before = {name: p.clone() for name, p in model.named_parameters()}
     with pytest.raises(ValueError, match="moe_trainer"):
         build("trainer", model, folder / "run").train()

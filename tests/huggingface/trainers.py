@@ -64,18 +64,23 @@ def examples(count, kind):
     return [{"input_ids": row} | ({"labels": row} if kind == "trainer" else {}) for row in rows]
 
 
-def lora(reach):
-    experts = ["experts.gate_up_proj", "experts.down_proj"] if reach == "experts" else None
+def lora():
+    experts = ["experts.gate_up_proj", "experts.down_proj"]
     return LoraConfig(r=2, target_modules=["q_proj"], target_parameters=experts)
 
 
-def build(kind, model, folder, ours=None, arguments=None, **given):
-    """`ours` holds the options of `moe_trainer`. With None, it is the stock class."""
+def arguments_for(config, folder, changes):
+    """Also makes accelerate forget the last run."""
     constants.HF_HUB_DISABLE_TELEMETRY = True  # Or TRL reports each trainer.
     AcceleratorState._reset_state(True)
     GradientState._reset_state()
     rows = GLOBAL_BATCH // (dist.get_world_size() if dist.is_initialized() else 1)
     sizes = {"per_device_train_batch_size": rows, "per_device_eval_batch_size": rows}
+    return config(str(folder), **ARGUMENTS | sizes | changes)
+
+
+def build(kind, model, folder, ours=None, arguments=None, **given):
+    """`ours` holds the options of `moe_trainer`. With None, it is the stock class."""
     name = model if isinstance(model, str) else model.name_or_path
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     # The last batch of an epoch is short, except where a loss is the mean over rows.
@@ -91,7 +96,7 @@ def build(kind, model, folder, ours=None, arguments=None, **given):
 
         stock, config = (getattr(trl, kind.upper() + part) for part in ("Trainer", "Config"))
         data = {key: datasets.Dataset.from_list(rows) for key, rows in data.items()}
-    args = config(str(folder), **ARGUMENTS | sizes | (arguments or {}))
+    args = arguments_for(config, folder, arguments or {})
     torch.manual_seed(0)  # For the adapters.
     trainer_class = stock if ours is None else moe_trainer(stock, **ours)
     return trainer_class(model=model, args=args, processing_class=tokenizer, **data | given)

@@ -199,9 +199,12 @@ def test_lora_on_chats_leaves_an_adapter_for_stock_peft(start, tokenizer, tmp_pa
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kind", "sharded"), [("granitemoe", True), ("llama", False)])
-def test_lora_resumes_from_its_adapters_alone(kind, sharded, start, tokenizer, tmp_path):
-    options = options_for(start, kind, "model.lora.rank=2", "model.dtype=fp32")
+@pytest.mark.parametrize(
+    ("kind", "sharded", "layout"),
+    [("granitemoe", True, "fsdp"), ("llama", False, "auto")],
+)
+def test_lora_resumes_from_its_adapters_alone(kind, sharded, layout, start, tokenizer, tmp_path):
+    options = options_for(start, kind, "model.lora.rank=2", "model.dtype=fp32", f"layout={layout}")
     options += [f"trainer.sharded_checkpoint={sharded}", "trainer.log_every=1"]
     summary = moe_train(tmp_path / "a", *options)
     assert summary["val_loss"] == val_loss_of(load(tmp_path / "a" / "model"), tokenizer)
@@ -239,9 +242,9 @@ def test_a_model_is_saved_in_the_dtype_that_it_was_given(kind, given, saved, sta
         ("model.dtype=int8", "model.dtype is 'int8'"),
         ("model.lora.alpha=2", "needs model.lora.rank"),
         ("model.lora.rank=0", "model.lora.rank is 0"),
-        ("model.lora.rank=2 layout=fsdp", "layout=fsdp"),
+        ("model.lora.rank=2 layout=fsdp model.name=llama", "layout=fsdp cannot merge"),
         ("data.context=4", "at least 2 conversations"),
     ],
 )
-def test_bad_options_get_one_line(overrides, message, start, tmp_path):
-    assert message in refusal(*options_for(start, "granitemoe", *overrides.split()), cwd=tmp_path)
+def test_bad_options_get_one_line(overrides, message, start):
+    assert message in refusal(*options_for(start, "granitemoe", *overrides.split()), cwd=start)

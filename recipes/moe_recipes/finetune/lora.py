@@ -1,22 +1,24 @@
 """LoRA on a model's attention and experts, with PEFT."""
 
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
+import torch.distributed as dist
 from torch import nn
 
 from moe_integrations import MoE
+from moe_integrations._patching import patch
+from moe_integrations.collectives.groups import failing_together
 from moe_integrations.experts.builtin import RoutedExperts
 from moe_integrations.huggingface.experts import is_experts
 from moe_recipes.finetune.config import LoraConfig
 
 
-def check_lora(options: LoraConfig, fsdp: bool = False) -> None:
+def check_lora(options: LoraConfig) -> None:
     if options.rank is None:
         if options.alpha is not None:
             raise ValueError("model.lora.alpha is set, which needs model.lora.rank")
-    elif fsdp:
-        raise ValueError("model.lora.rank is set, which does not work with layout=fsdp")
     elif not find_spec("peft"):
         raise ValueError("LoRA needs peft; install this package's `transformers` extra")
 
@@ -45,6 +47,13 @@ def with_adapters(model: Any, options: LoraConfig, new_routers: bool) -> Any:
         if isinstance(layer, MoE):
             layer.router.float().requires_grad_()
     return adapted
+
+
+def save_adapter(model: Any, folder: Path) -> None:
+    """Collective. In PEFT's files, without its blank model card."""
+    with failing_together(None), patch(model, create_or_update_model_card=lambda _: None):
+        writes = dist.get_rank() == 0
+        model.save_pretrained(folder, save_embedding_layers=False, is_main_process=writes)
 
 
 def leave_frozen_out_of_state(module: nn.Module) -> None:

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from torch import Tensor
 
-from moe_integrations._patching import patch
 from moe_recipes.corpus.chats import PADDING, Chats, load_chats, padded
 from moe_recipes.corpus.conversations import holds_conversations
 from moe_recipes.corpus.module import NextTokenModule, cross_entropy
@@ -14,7 +14,7 @@ from moe_recipes.corpus.tokenizer import PretrainedTokenizer
 from moe_recipes.corpus.windows import IGNORED, load_windows
 from moe_recipes.files import writing
 from moe_recipes.finetune.config import FinetuneConfig
-from moe_recipes.finetune.lora import check_lora, leave_frozen_out_of_state
+from moe_recipes.finetune.lora import check_lora, leave_frozen_out_of_state, save_adapter
 from moe_recipes.finetune.model import dtypes_of, load_model, read_config, save_as, source_of
 from moe_recipes.training.batches import EpochSampler, StepSampler
 
@@ -28,10 +28,14 @@ class FineTuning(NextTokenModule):
         transformers.logging.disable_progress_bar()
         if config.accelerator.backend != "auto":
             raise ValueError("accelerator.backend is set, but finetune takes only auto")
-        check_lora(config.model.lora, config.layout.fsdp)
+        check_lora(config.model.lora)
         pretrained, upcycling = read_config(config.model, config.data.context)
         _, self.saved_dtype = dtypes_of(config.model, pretrained)
         self.is_upcycled = upcycling is not None
+        if self.is_upcycled and config.model.lora.rank and config.layout.fsdp:
+            raise ValueError(
+                "layout=fsdp cannot merge LoRA's adapters into a model that it upcycles"
+            )
         super().__init__(config, config.data, PretrainedTokenizer(config.model.name))
         config.trainer.count_steps(len(self.train_set) / config.data.batch_size)
         self.model = load_model(config.model, pretrained, upcycling, config.sharding()).train()
@@ -59,8 +63,10 @@ class FineTuning(NextTokenModule):
         if isinstance(self.train_set, Chats):
             # Logits are the largest tensor of a step, and a prompt needs none.
             first = int((targets != IGNORED).any(0).int().argmax())
+            # Given a count, transformers slices, and torch then copies a frozen head for each row.
+            kept = torch.arange(first, targets.shape[1], device=self.device)
             targets = targets[:, first:]
-            options |= {"attention_mask": inputs != PADDING, "logits_to_keep": targets.shape[1]}
+            options |= {"attention_mask": inputs != PADDING, "logits_to_keep": kept}
         output = self.model(input_ids=inputs.clamp(min=0), use_cache=False, **options)
         return cross_entropy(output.logits[:, -targets.shape[1] :], targets), output
 
@@ -102,9 +108,7 @@ class FineTuning(NextTokenModule):
         if self.config.model.lora.rank and self.is_upcycled:
             self.model = self.model.merge_and_unload()  # No folder holds the adapter's base.
         elif self.config.model.lora.rank:
-            if self.trainer.is_global_zero:  # Every rank has the whole adapter.
-                with patch(self.model, create_or_update_model_card=lambda _: None):
-                    self.model.save_pretrained(folder, save_embedding_layers=False)
+            save_adapter(self.model, folder)
             return
         save_as(self.model, folder, self.saved_dtype)
 
