@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
@@ -81,10 +82,19 @@ def routed_layers(model: nn.Module) -> dict[str, RoutedLayer]:
     for name, module in layers_in(model, nn.Module).items():
         if isinstance(module, MoE):
             found[name] = _RoutedMoE(module)
+        elif not OBSERVERS and _is_transformers_experts(type(module)):
+            warnings.warn(
+                "To see a transformers model's routing, import moe_integrations.huggingface.",
+                stacklevel=3,
+            )
         for observe in OBSERVERS:
             if (layer := observe(unwrapped(model), name, module)) is not None:
                 found[name] = layer
     return found
+
+
+def _is_transformers_experts(kind: type) -> bool:
+    return kind.__module__.startswith("transformers.") and kind.__name__.endswith("Experts")
 
 
 def routing_stats(model: nn.Module) -> dict[str, dict[str, Any]]:

@@ -50,6 +50,12 @@ def test_a_whole_model_has_statistics_or_says_why_not():
         routing_stats(tiny("mixtral", "eager"))
 
 
+def test_without_the_adapter_it_says_what_to_import(monkeypatch):
+    monkeypatch.setattr("moe_integrations.layer.observe.OBSERVERS", [])
+    with pytest.warns(UserWarning, match="import moe_integrations.huggingface"):
+        assert routing_stats(tiny("mixtral", "eager")) == {}
+
+
 def observe_sharded(rank, expert_parallel):
     model = tiny("mixtral")
     ddp = parallelize(model, expert_parallel)
