@@ -2,6 +2,7 @@
 
 import contextlib
 import dis
+import re
 import sys
 from collections.abc import Iterator
 
@@ -22,6 +23,11 @@ def is_users_error(error: BaseException) -> bool:
     package = last.tb_frame.f_globals.get("__package__") or ""
     instruction = dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]]
     return package.partition(".")[0] in _PACKAGES and instruction == "RAISE_VARARGS"
+
+
+def first_sentence(error: BaseException) -> str:
+    """Of another library's error, to give as the reason within one line."""
+    return re.split(r"\n|(?<=\.) ", str(error))[0]
 
 
 @contextlib.contextmanager

@@ -1,7 +1,6 @@
 """Runs a pretrained model over a text, for `moe report MODEL --text FILE`."""
 
 import itertools
-import re
 import time
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from moe_integrations import record_routing
 from moe_integrations.layer.observe import routed_layers
 from moe_recipes.corpus.documents import corpus_files, pieces_in
 from moe_recipes.corpus.tokenizer import PretrainedTokenizer
+from moe_recipes.errors import first_sentence
 from moe_recipes.report.record import Record, Window
 from moe_recipes.report.runs import Run
 from moe_recipes.training.preferences import preferred_tokens
@@ -65,6 +65,6 @@ def _load(name: str) -> Any:
     try:
         model = from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError) as error:
-        reason = re.split(r"\n|(?<=\.) ", str(error))[0]
+        reason = first_sentence(error)
         raise ValueError(f"cannot load a sparse model from {name!r}: {reason}") from error
     return model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu")

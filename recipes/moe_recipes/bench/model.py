@@ -2,7 +2,6 @@
 
 import functools
 import math
-import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -18,6 +17,7 @@ from moe_recipes.bench import compare
 from moe_recipes.bench.measure import check_outputs, seconds_of
 from moe_recipes.bench.results import MODEL_HEADER, ModelCase, Result, Timing
 from moe_recipes.corpus.tokenizer import PretrainedTokenizer, Tokenizer
+from moe_recipes.errors import first_sentence
 
 TOKENS = {"prompt": 512, "generation": 16, "training": 256}
 
@@ -46,7 +46,7 @@ def _sparse_config(name: str) -> Any:
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
     except (OSError, ValueError) as error:
-        reason = re.split(r"\n|(?<=\.) ", str(error))[0]
+        reason = first_sentence(error)
         raise ValueError(f"--model is {name!r}, which does not load: {reason}") from error
     if not any(map(is_experts, model.modules())):
         raise ValueError(

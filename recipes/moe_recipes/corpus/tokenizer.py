@@ -1,6 +1,5 @@
 """Text to token ids and back: bytes, or a Hugging Face tokenizer."""
 
-import re
 import tempfile
 from collections.abc import Sequence
 from importlib.util import find_spec
@@ -8,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+from moe_recipes.errors import first_sentence
 
 
 class Tokenizer:
@@ -39,7 +40,7 @@ class PretrainedTokenizer(Tokenizer):
         try:
             self.own: Any = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         except (OSError, ValueError) as error:
-            reason = re.split(r"\n|(?<=\.) ", str(error))[0]
+            reason = first_sentence(error)
             raise ValueError(f"cannot load a tokenizer from {name!r}: {reason}") from error
         self.size = max(self.own.get_vocab().values()) + 1
         ends = [end for end in (self.own.eos_token_id, self.own.sep_token_id) if end is not None]
@@ -54,7 +55,7 @@ class PretrainedTokenizer(Tokenizer):
         return self.own(texts, **off)["input_ids"]
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self.own.decode(list(ids))
+        return self.own.decode(list(ids), clean_up_tokenization_spaces=False)
 
     def label(self, token: int) -> str:
         text = self.decode([token])

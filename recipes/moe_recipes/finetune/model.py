@@ -1,7 +1,6 @@
 """The pretrained model, with experts: its own, or copies of its MLPs."""
 
 import copy
-import re
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ from moe_integrations.collectives.groups import failing_together
 from moe_integrations.huggingface import from_pretrained, upcycle
 from moe_integrations.huggingface.experts import is_experts
 from moe_integrations.huggingface.layer import IMPLEMENTATION
+from moe_recipes.errors import first_sentence
 from moe_recipes.finetune.config import ModelConfig
 from moe_recipes.finetune.lora import with_adapters
 
@@ -31,7 +31,8 @@ def read_config(options: ModelConfig, context: int) -> tuple[Any, dict[str, int]
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(copy.deepcopy(config), **_LOADING)
     except (OSError, ValueError) as error:
-        raise ValueError(f"model.name is {options.name!r}, which fails: {_why(error)}") from error
+        reason = first_sentence(error)
+        raise ValueError(f"model.name is {options.name!r}, which fails: {reason}") from error
     if context > (most := getattr(config, "max_position_embeddings", context)):
         raise ValueError(f"data.context is {context}; the model takes at most {most}")
     given = {name: value for name in _UPCYCLING if (value := getattr(options, name))}
@@ -41,10 +42,6 @@ def read_config(options: ModelConfig, context: int) -> tuple[Any, dict[str, int]
     if given:
         raise ValueError(f"model.{next(iter(given))} is set, but the model is sparse already")
     return config, None
-
-
-def _why(error: Exception) -> str:
-    return re.split(r"\n|(?<=\.) ", str(error))[0]
 
 
 def dtypes_of(options: ModelConfig, config: Any) -> tuple[torch.dtype, torch.dtype]:
@@ -93,7 +90,8 @@ def from_folder(folder: Path) -> Any:
     try:
         model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=False)
     except (OSError, ValueError, ImportError) as error:
-        raise ValueError(f"cannot load a model from {str(folder)!r}: {_why(error)}") from error
+        reason = first_sentence(error)
+        raise ValueError(f"cannot load a model from {str(folder)!r}: {reason}") from error
     if any(map(is_experts, model.modules())):
         model.set_experts_implementation(IMPLEMENTATION)
     return model
