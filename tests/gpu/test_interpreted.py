@@ -17,6 +17,8 @@ from moe_backends.cuda import CudaBackend
 from moe_backends.triton.torch_products import GroupedMM, OnePerGroup
 from moe_backends.xpu import XpuBackend
 from moe_integrations import MoE, add_aux_loss, routing_stats
+from moe_integrations.experts.lora import LowRank
+from moe_integrations.ops.tokens import sort
 from tests.gpu.interpreter import interpreting
 from tests.oracle import assert_near
 from tests.ranks import run_ranks
@@ -117,6 +119,24 @@ def whole_layer():
     torch.testing.assert_close(*outcomes)
 
 
+def low_rank_updates():
+    """The factors are views in PEFT's layout. The reference builds W + BA, in fp64."""
+    x, dy = torch.randn(2, 9, 16)
+    sizes = {"w_in": (16, 16), "w_out": (16, 8)}
+    flat = {n: (torch.randn(o, 3, 4), torch.randn(4, 3, i)) for n, (o, i) in sizes.items()}
+    leaves = [leaf.requires_grad_() for leaf in (x, *tree_leaves(flat))]
+    updates = {name: LowRank(b.permute(2, 0, 1), a) for name, (b, a) in flat.items()}
+    plan, weights = sort(torch.randint(-1, 3, (9, 2)), 4, None, "reference"), torch.rand(9, 2)
+    ours, plain = (MoE(16, 8, 4, backend=name).experts for name in ("rocm", "reference"))
+    sums = {n: getattr(ours, n).double() + (u.b @ u.a).double() for n, u in updates.items()}
+    results = (
+        ours.requires_grad_(False)(x, plan, weights, None, updates),
+        torch.func.functional_call(plain, sums, (x.double(), plan, weights.double())).float(),
+    )
+    for pair in zip(*((y, *torch.autograd.grad(y, leaves, dy)) for y in results), strict=True):
+        assert_near(*pair, 1e-5)
+
+
 @pytest.mark.slow_except("whole_layer")
 @pytest.mark.parametrize(
     "case",
@@ -126,6 +146,7 @@ def whole_layer():
         plan_padded_with_zeros,
         past_two_to_the_31,
         whole_layer,
+        low_rank_updates,
     ],
 )
 def test_smaller_cases(interpreted, case):

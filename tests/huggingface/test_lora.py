@@ -7,11 +7,21 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from moe_integrations import MoE, parallelize, shard_experts
+from moe_integrations import EvenBatches, MoE, parallelize, shard_experts
 from moe_integrations.experts.expert_map import ExpertMap
 from moe_integrations.huggingface import from_pretrained, upcycle
 from moe_integrations.parallel.tensors import sharded_layers
-from tests.huggingface.models import OURS, assert_same, batch, gradients, share, step, tiny
+from moe_recipes.bench.lora import adapted_layer
+from tests.huggingface.models import (
+    OURS,
+    assert_same,
+    batch,
+    continued,
+    gradients,
+    share,
+    step,
+    tiny,
+)
 from tests.ranks import run_ranks
 
 peft = pytest.importorskip("peft")
@@ -39,21 +49,8 @@ class Largest(TorchDispatchMode):
         return result
 
 
-def granite_layer(implementation):
-    sizes = {"hidden_size": 1024, "intermediate_size": 512, "num_hidden_layers": 1}
-    sizes |= {"num_local_experts": 32, "num_experts_per_tok": 8, "initializer_range": 0.02}
-    from transformers import GraniteMoeConfig
-    from transformers.models.granitemoe.modeling_granitemoe import GraniteMoeMoE
-
-    block = GraniteMoeMoE(GraniteMoeConfig(**sizes, experts_implementation=implementation))
-    torch.manual_seed(0)
-    for parameter in block.parameters():
-        nn.init.uniform_(parameter, -0.03, 0.03)
-    return peft.get_peft_model(block, lora(THEIRS, 8))
-
-
 def test_a_layer_of_granite_saves_16_mib_and_builds_nothing_of_a_weights_size():
-    ours, stock = granite_layer(OURS), granite_layer("grouped_mm")
+    ours, stock = adapted_layer(OURS), adapted_layer("grouped_mm")
     x, dy = torch.randn(2, 1, 128, 1024)
     inputs, saved = [x.clone().requires_grad_() for _ in range(2)], {}
 
@@ -164,6 +161,30 @@ def train_plain(rank):
 
 def test_a_sharded_layer_whose_experts_move_between_steps():
     run_ranks(2, train_plain)
+
+
+def train_under_fsdp(rank, kind):
+    def build(implementation):
+        if kind == "llama":
+            return peft.get_peft_model(upcycle(tiny(kind), 4, balance_weight=0), lora(OWN))
+        model = tiny(kind, implementation, output_router_logits=False)
+        return peft.get_peft_model(model, lora(THEIRS))
+
+    step(stock := build("eager"), stock(**batch()).loss)
+    for expert_parallel in (1, 2):
+        model = parallelize(build(OURS), expert_parallel, fsdp=True)
+        for inputs, weight in EvenBatches([batch()] * (1 - rank), model):  # Rank 1 has no data.
+            step(model, weight * model(**inputs).loss)
+        assert continued(model, 0, 1 + 3 * rank) == continued(stock, 0, 1 + 3 * rank)
+        assert_same(model(**batch()).logits, stock(**batch()).logits)
+        with pytest.raises(ValueError, match="save the adapter, and merge it"):
+            model.merge_adapter()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["gpt_oss", "llama"])
+def test_adapters_under_fsdp(kind):
+    run_ranks(2, train_under_fsdp, kind)
 
 
 def load_finished(rank, folder, expected):

@@ -21,6 +21,7 @@ _PEERS = {  # The package that each needs.
     "vllm-moe": "vllm",
     "vllm-experts": "vllm",
 }
+_DTYPES = ["float32", "bfloat16"]
 _FOR_THE_LAYER = ("ranks", "modes", "routings", "peers", "output")
 
 
@@ -30,6 +31,7 @@ def _run(
     lm: Path | None,
     model: str | None,
     rebalance: list[str] | None,
+    lora: list[str] | None,
     shapes: list[str],
     random: int,
     dtypes: list[str],
@@ -42,6 +44,16 @@ def _run(
         if unused := [*given, *["shapes or --random"] * bool(shapes), *["link"] * bool(link)]:
             raise ValueError(f"--{unused[0]} does not go with --rebalance")
         _plan_for_model(*rebalance)
+        return
+    if lora is not None:
+        others = {
+            "shapes or --random": shapes,
+            "link": link,
+            "backend": options["backend"] != "auto",
+        }
+        if unused := [*given, *filter(others.get, others)]:
+            raise ValueError(f"--{unused[0]} does not go with --lora")
+        _time_lora(lora, dtypes, threads, options["rounds"])
         return
     if model is not None:
         output, backend = given.pop("output", None), options["backend"]
@@ -98,6 +110,26 @@ def _time_model(*arguments: Any) -> None:
     model.run(*arguments)
 
 
+def _time_lora(given: list[str], dtypes: list[str], threads: list[int], rounds: int) -> None:
+    if len(given) not in (0, 2):
+        raise ValueError("--lora takes a model and a file of chats, or nothing for one layer")
+    if not find_spec(extra := "trl" if given else "transformers") or not find_spec("peft"):
+        raise ValueError(f"--lora needs this package's `{extra}` extra")
+    if given:
+        if threads != [1] or dtypes != _DTYPES:
+            raise ValueError(
+                "--lora MODEL runs as moe-train does; leave out --dtypes and --threads"
+            )
+        from moe_recipes.bench import finetune
+
+        finetune.compare(given[0], given[1], rounds)
+        return
+    _pin(threads)
+    from moe_recipes.bench import lora
+
+    lora.compare(dtypes, threads, rounds)
+
+
 def _plan_for_model(name: str, text: str) -> None:
     from moe_recipes.corpus.tokenizer import require_transformers
 
@@ -115,11 +147,11 @@ def _name_missing(peers: list[str]) -> None:
 
 def add_bench(commands: Any) -> None:
     parser = commands.add_parser("bench", help="time the layer beside the peers that are installed")
-    add, dtypes = parser.add_argument, ["float32", "bfloat16"]
+    add = parser.add_argument
     names = f"{', '.join(NAMED_SHAPES)}, or tokens,D,H,experts,k[,activation]"
     add("--shapes", nargs="+", type=shape_name, default=[], help=names)
     add("--random", type=positive, default=0, metavar="N", help="N seeded shapes that fit no tile")
-    add("--dtypes", nargs="+", choices=dtypes, default=dtypes)
+    add("--dtypes", nargs="+", choices=_DTYPES, default=_DTYPES)
     add("--modes", nargs="+", choices=["training", "inference"], help="by default, training")
     add("--routings", nargs="+", choices=["even", "skewed"], help="skewed sends half to one expert")
     add("--threads", nargs="+", type=positive, default=[1])
@@ -161,6 +193,13 @@ def add_bench(commands: Any) -> None:
         type=expanduser,
         metavar=("MODEL", "TEXT"),
         help="instead, show how even 8 ranks' loads become, for a transformers model on a text",
+    )
+    instead.add_argument(
+        "--lora",
+        nargs="*",
+        type=expanduser,
+        metavar="MODEL CHATS",
+        help="instead, time LoRA on a layer beside PEFT's, or tune a model on chats beside TRL",
     )
     parser.add_argument(
         "--link",

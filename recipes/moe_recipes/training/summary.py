@@ -21,7 +21,7 @@ FORMAT_VERSION = 1
 def write_summary(module: RecipeModule, progress: Progress, backend: str) -> None:
     """Collective."""
     trainer, config = module.trainer, module.config
-    peaks = from_every_rank(_peak_memory_bytes(trainer.strategy.root_device), None)
+    peaks = from_every_rank(peak_memory_bytes(trainer.strategy.root_device), None)
     if not trainer.is_global_zero:
         return
     summary = {
@@ -51,7 +51,7 @@ def count_parameters(model: torch.nn.Module) -> int:
     )
 
 
-def _peak_memory_bytes(device: torch.device) -> int:
+def peak_memory_bytes(device: torch.device) -> int:
     """Tensors on a GPU; on a CPU, the whole process."""
     if device.type != "cpu":
         return torch.get_device_module(device).max_memory_allocated()
