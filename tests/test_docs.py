@@ -1,6 +1,7 @@
 """Runs the `python` blocks of each page, and then its `sh` blocks, with small sizes added."""
 
 import functools
+import json
 import os
 import re
 import shlex
@@ -21,9 +22,10 @@ from tests.recipes.conftest import tokenizer_folder  # noqa: F401
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SPARSE_HUB_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SHORT = ["trainer.max_steps=2", "logger=csv"]
 SMALL_TEXT = ["data.context=16", "data.val_tokens=64"]
-SMALL = {"lm": runs.TINY + SMALL_TEXT, "finetune": SMALL_TEXT, "vision": []}
+SMALL = {"lm": runs.TINY + SMALL_TEXT, "finetune": ["data.context=64"], "vision": []}
 # What would be slow to run twice, or needs a GPU, and the file that runs it.
 RUN_BY = {
     ".ci/gpu": "tests/gpu/test_stages.py",
@@ -47,8 +49,18 @@ def each(pages):
     return pytest.mark.parametrize("page", list(pages), ids=lambda page: page.name)
 
 
+def stay_local(folder):
+    import datasets
+    from huggingface_hub import constants
+
+    constants.HF_HUB_DISABLE_TELEMETRY = True  # Or TRL reports each trainer.
+    datasets.config.HF_DATASETS_CACHE = folder / "datasets"
+
+
 def run_code(_, page, folder):
     os.chdir(folder)
+    if page.name == "finetuning.md":
+        stay_local(folder)
     exec(compile("\n".join(blocks(page, "python")), str(page), "exec"), {"__name__": "example"})
 
 
@@ -94,6 +106,15 @@ def stand_in_for_hub_model(tokenizer):
     AutoModelForCausalLM.from_config(config).save_pretrained(shutil.copytree(tokenizer, HUB_MODEL))
 
 
+def stand_in_for_sparse_hub_model(tokenizer):
+    from tests.huggingface.models import tiny
+
+    folder = shutil.copytree(tokenizer, Path(SPARSE_HUB_MODEL))
+    tiny("granitemoe", None, vocab_size=288).save_pretrained(folder)
+    (folder / "chat_template.jinja").write_text(runs.CHAT_TEMPLATE)
+    Path("chats.jsonl").write_text("\n".join(map(json.dumps, runs.CHATS)))
+
+
 def run_fairseq(line, data):
     """Flags that stand alone are for `fairseq-train`."""
     if line.startswith("--"):
@@ -110,10 +131,12 @@ def run_fairseq(line, data):
 @pytest.mark.slow_except("README.md")
 @each(page for page in PAGES if blocks(page, "python") or blocks(page, "sh"))
 def test_the_code_and_the_commands_run(page, tmp_path, monkeypatch, request):
-    if blocks(page, "python"):
-        run_ranks(2, run_code, page, tmp_path)
     (tmp_path / "book.txt").write_text(runs.TEXT, "utf-8")
     monkeypatch.chdir(tmp_path)
+    if any(SPARSE_HUB_MODEL in block for block in blocks(page, "sh")):
+        stand_in_for_sparse_hub_model(request.getfixturevalue("tokenizer_folder"))
+    if blocks(page, "python"):
+        run_ranks(2, run_code, page, tmp_path)
     for words in commands_of(page):
         run_command(words, request)
 
@@ -135,7 +158,7 @@ def test_commands_in_the_text_have_only_options_that_exist(page):
 def test_each_one_line_change_is_in_the_code_that_its_page_runs():
     changes = PAGES[0].read_text("utf-8").partition("## One line")[2].partition("\n## ")[0]
     rows = re.findall(r"^\| \[.+?\]\((.+?)\).* \| `(.+)` \|$", changes, re.M)
-    assert len(rows) == 5
+    assert len(rows) == 6
     for page, change in rows:
         assert change in "".join(blocks(ROOT / page, "(?:python|sh)"))
 
