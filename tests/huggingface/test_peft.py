@@ -3,7 +3,13 @@ import contextlib
 import pytest
 import torch
 
-from moe_integrations import EvenBatches, parallelize, rebalance_experts, shard_experts
+from moe_integrations import (
+    EvenBatches,
+    parallelize,
+    rebalance_experts,
+    routing_stats,
+    shard_experts,
+)
 from moe_integrations.huggingface import from_pretrained
 from tests.huggingface.models import assert_same, batch, continued, gradients, share, step, tiny
 from tests.parallel.layouts import shuffled_maps, skewed_loads
@@ -38,7 +44,7 @@ def moved_between_steps(rank, with_adapters, folder):
     for seed in range(2):
         step(model, ddp(**batch(share(rank, 2))).loss)
         report = rebalance_experts(ddp, loads=skewed_loads(ddp, seed))
-        assert all(name.endswith("experts") and one.experts_moved for name, one in report.items())
+        assert [name for name, one in report.items() if one.experts_moved] == [*routing_stats(ddp)]
     return model(**batch()).logits.detach()
 
 
