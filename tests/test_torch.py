@@ -245,6 +245,20 @@ def test_a_scaler_leaves_an_overflow_to_the_optimizer(leave):
     assert steps == ([(4, 1)] if leave else [])
 
 
+def test_a_cast_of_the_parent_goes_through_a_module_s_conversion():
+    parent, seen = nn.Sequential(nn.Linear(1, 1)), []
+    with patch(
+        parent[0], **{_torch.CONVERSION: lambda convert: seen.append(convert(torch.ones(1)))}
+    ):
+        parent.double()
+    assert [tensor.dtype for tensor in seen] == [torch.float64]
+
+
+def test_the_hooks_before_loading_are_listed():
+    (module := nn.Module()).register_load_state_dict_pre_hook(print)
+    assert _torch.hooks_before_loading(module) == [print]
+
+
 def test_extra_state_has_its_key():
     class Extra(nn.Module):
         def get_extra_state(self):

@@ -150,7 +150,15 @@ def leave_scaling_to(optimizer: Any, leave: bool) -> None:
     optimizer._step_supports_amp_scaling = leave
 
 
+CONVERSION = "_apply"  # The method of a module through which `to`, `cuda` and the casts all go.
+
+
 # Checkpoints
+
+
+def hooks_before_loading(module: nn.Module) -> list[Callable[..., Any]]:
+    return [getattr(hook, "hook", hook) for hook in module._load_state_dict_pre_hooks.values()]
+
 
 EXTRA_STATE = "_extra_state"  # The key of `get_extra_state()` in a state dict.
 PICKLED_IN_METADATA = frozenset(  # By `torch.distributed.checkpoint`, beside its public records.

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from moe_backends._torch import assert_on_device
+from moe_backends.quantized import FORMATS, Quantized, check_block
 from moe_backends.records import Plan, sum_dtype
 from moe_backends.signatures import SIGNATURES, Array, Number, Signature
 
@@ -188,9 +189,23 @@ def _check_quantizable(x: Tensor) -> None:
         raise ValueError(f"x is {x.dtype} {list(x.shape)}; it must be floats, in 1+ columns")
 
 
+def _check_codes(*stacks: Quantized) -> None:
+    for codes, scales, format, block, columns in stacks:
+        if (kind := FORMATS.get(format)) is None:
+            raise ValueError(f"format is {format!r}; it must be one of {list(FORMATS)}")
+        check_block(format, block)
+        if columns < 1 or codes.shape[2] != kind.words(columns):
+            raise ValueError(f"codes has shape {list(codes.shape)}, which is not {columns} columns")
+        wanted = kind.scale_dtype, (*codes.shape[:2], -(-columns // block)), codes.device
+        if (found := (scales.dtype, tuple(scales.shape), scales.device)) != wanted:
+            raise ValueError(f"scales has the dtype, shape and device {found}; it needs {wanted}")
+
+
 # Each operator's check, and the arguments that it takes.
 _FURTHER: dict[str, tuple[Callable[..., None], list[str]]] = {
     "grouped_mm_fp8": (_check_quantizable, ["a"]),
+    "quantized_mm": (_check_codes, ["w"]),
+    "quantized_mlp": (_check_codes, ["w_in", "w_out"]),
     "glu": (_check_blocks, ["pre", "block"]),
     "glu_backward": (_check_blocks, ["pre", "block"]),
     "compress_signs": (_check_written_in_place, ["error"]),
@@ -207,6 +222,8 @@ _VALUES: dict[str, tuple[Callable[..., None], list[str]]] = {
     "grouped_mm": (_check_offsets, ["offsets", "a"]),
     "grouped_mm_fp8": (_check_offsets, ["offsets", "a"]),
     "grouped_weight_grad": (_check_offsets, ["offsets", "a"]),
+    "quantized_mm": (_check_offsets, ["offsets", "a"]),
+    "quantized_mlp": (check_plan, ["plan"]),
     "expert_mlp": (check_plan, ["plan"]),
     "expert_mlp_backward": (check_plan, ["plan"]),
 }

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from moe_backends import checks, gating, reference
-from moe_backends.activations import BASIC
+from moe_backends.activations import BASIC, formula_of, in_torch
+from moe_backends.quantized import Quantized
 from moe_backends.records import (
     GateGradients,
     GateRule,
@@ -182,6 +183,33 @@ class Backend:
         return reference.expert_mlp_backward(
             dy, saved, x, weights, plan, parameters, activation, wanted
         )
+
+    def quantized_mm(
+        self,
+        a: Tensor,
+        w: Quantized,
+        offsets: Tensor,
+        bias: Tensor | None = None,
+        transposed: bool = False,
+    ) -> Tensor:
+        """`grouped_mm` with the weights that `w` stands for, or with their transposes."""
+        return reference.quantized_mm(a, w, offsets, bias, transposed)
+
+    def quantized_mlp(
+        self,
+        x: Tensor,
+        weights: Tensor,
+        plan: Plan,
+        w_in: Quantized,
+        w_out: Quantized,
+        bias_in: Tensor | None,
+        bias_out: Tensor | None,
+        activation: str,
+    ) -> Tensor:
+        """The y of `expert_mlp`, for any activation. Training goes through `quantized_mm`."""
+        rows = self.quantized_mm(self.gather(x, plan), w_in, plan.offsets, bias_in)
+        hidden = in_torch(formula_of(activation)).forward(widened(rows)).to(x.dtype)
+        return self.combine(self.quantized_mm(hidden, w_out, plan.offsets, bias_out), plan, weights)
 
     def glu(
         self, pre: Tensor, scales: Tensor | None, block: int, clamp: Sequence[float] | None

@@ -1,11 +1,12 @@
 """The named records that operators take and return."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 FP8 = torch.float8_e4m3fn
+Record = TypeVar("Record", bound=tuple[Any, ...])
 
 
 class Plan(NamedTuple):
@@ -45,8 +46,10 @@ class MLPParameters(NamedTuple):
     bias_out: Tensor | None = None  # [E, D_out]
 
 
-def parameters_as(parameters: MLPParameters, dtype: torch.dtype) -> MLPParameters:
-    return MLPParameters(*[t if t is None else as_dtype(t, dtype) for t in parameters])  # type: ignore[arg-type]
+def parameters_as(parameters: Record, dtype: torch.dtype) -> Record:
+    """With each field that is a tensor in `dtype`."""
+    fields = [as_dtype(t, dtype) if isinstance(t, Tensor) else t for t in parameters]
+    return type(parameters)(*fields)
 
 
 class GateRule(NamedTuple):

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from moe_backends.activations import ACTIVATIONS, Activation, clamped_swiglu, formula_of, in_torch
+from moe_backends.quantized import Quantized, dequantize
 from moe_backends.records import FP8, MLPParameters, Plan, sum_dtype
 
 
@@ -67,6 +68,18 @@ def grouped_mm_fp8(a: Tensor, w: Tensor, offsets: Tensor, bias: Tensor | None) -
 
     bias = None if bias is None else bias.to(sum_dtype(a.dtype))
     return grouped_mm(rounded(a), rounded(w.flatten(0, 1)).view(w.shape), offsets, bias).to(a.dtype)
+
+
+def quantized_mm(
+    a: Tensor, w: Quantized, offsets: Tensor, bias: Tensor | None, transposed: bool
+) -> Tensor:
+    y = a.new_zeros(a.shape[0], w.shape[2 if transposed else 1])
+    for group, rows in _rows_by_group(offsets):
+        matrix = dequantize(w.matrix(group), a.dtype)
+        y[rows] = F.linear(
+            a[rows], matrix.T if transposed else matrix, None if bias is None else bias[group]
+        )
+    return y
 
 
 def grouped_weight_grad(a: Tensor, dy: Tensor, offsets: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from moe_backends import reference
 from moe_backends.activations import DEFAULT_CLAMP, formula_of
+from moe_backends.quantized import quantize
 from moe_backends.records import GateGradients, GateRule, MLPParameters, Plan, sum_dtype
 
 TRAINING, DECODING = 150, 3  # Tokens.
@@ -22,7 +23,11 @@ Call = tuple[Any, ...]
 
 
 def calls(
-    operator: str, dtype: torch.dtype, activation: str = "swiglu", biased: bool = False
+    operator: str,
+    dtype: torch.dtype,
+    activation: str = "swiglu",
+    biased: bool = False,
+    format: str = "int4",
 ) -> list[Call]:
     """The arguments of each call, on the CPU. If `biased`, the grouped products have biases."""
     generator = torch.Generator().manual_seed(0)
@@ -63,6 +68,15 @@ def calls(
         saved = 4 * rows(inputs[3].w_in.shape[1])  # Past the limits that models have.
         return draw(TRAINING, MODEL_DIM), saved, *inputs, [True] * 4 + [biased] * 2
 
+    def quantized_mlp(tokens: int) -> Call:
+        *inputs, (w_in, w_out, *biases), _ = mlp(tokens)
+        return *inputs, quantize(w_in, format), quantize(w_out, format), *biases, activation
+
+    def quantized_products() -> list[Call]:
+        ((a, w, offsets, added),) = product()
+        forward = a, quantize(w, format), offsets, added, False
+        return [forward, (rows(HIDDEN_DIM), forward[1], offsets, None, True)]
+
     def logits() -> Tensor:
         """Far enough apart that rounding cannot change the choice."""
         return (single(TRAINING, 64).argsort(1) / 8).to(dtype)
@@ -95,6 +109,8 @@ def calls(
         "glu_backward": lambda: [(rows(HIDDEN_DIM), *calls("glu", dtype)[0])],
         "expert_mlp": lambda: [(*mlp(TRAINING), True), (*mlp(DECODING), False)],
         "expert_mlp_backward": lambda: [mlp_backward()],
+        "quantized_mm": quantized_products,
+        "quantized_mlp": lambda: [quantized_mlp(TRAINING), quantized_mlp(DECODING)],
         "pack_signs": lambda: [(draw(SIGNS),)],
         "unpack_signs": lambda: [(bits(), SIGNS)],
         "compress_signs": lambda: [(single(SIGNS), single(SIGNS))],

@@ -12,6 +12,7 @@ from moe_backends import reference, samples
 from moe_backends._torch import tree_leaves, tree_map_only
 from moe_backends.activations import formula_of
 from moe_backends.interface import OPERATORS, Backend, KernelError
+from moe_backends.quantized import FORMATS, Quantized
 from moe_backends.records import FP8, MLPParameters
 
 # Of the largest value. Both sides round, so this is twice what the conformance suite allows one.
@@ -22,7 +23,14 @@ _TOLERANCE = {
     torch.bfloat16: 2**-5,
 }
 _FP8_TOLERANCE = 2**-4  # A scale that differs in its last bit can move a value by one code.
-_PRODUCTS = ("linear", "grouped", "expert_mlp")  # How their names begin.
+_PRODUCTS = ("linear", "grouped", "expert_mlp", "quantized")  # How their names begin.
+
+_TENSORS_BESIDES_BIASES = {
+    "grouped_mm": 3,
+    "grouped_mm_fp8": 3,
+    "quantized_mm": 2,
+    "quantized_mlp": 2,
+}
 
 
 class Use(NamedTuple):
@@ -32,11 +40,12 @@ class Use(NamedTuple):
     dtype: torch.dtype
     activation: str = "swiglu"
     biased: bool = False
+    format: str = "int4"
 
     @classmethod
     def of(cls, operator: str, tensors: list[Tensor], arguments: tuple[Any, ...]) -> "Use":
-        dtype, activation = tensors[0].dtype, "swiglu"
-        biased = operator.startswith("grouped_mm") and len(tensors) == 4
+        dtype, activation, format = tensors[0].dtype, "swiglu", "int4"
+        biased = len(tensors) > _TENSORS_BESIDES_BIASES.get(operator, len(tensors))
         for argument in arguments:
             if isinstance(argument, torch.dtype):
                 dtype = argument
@@ -45,7 +54,10 @@ class Use(NamedTuple):
                 activation = argument
             elif isinstance(argument, MLPParameters):
                 biased = argument.bias_in is not None or argument.bias_out is not None
-        return cls(operator, dtype if dtype in _TOLERANCE else torch.float32, activation, biased)
+            elif isinstance(argument, Quantized) and argument.format in FORMATS:
+                format = argument.format
+        dtype = dtype if dtype in _TOLERANCE else torch.float32
+        return cls(operator, dtype, activation, biased, format)
 
     def tolerance(self) -> float:
         if self.operator in ("grouped_mm_fp8", "quantize_rows"):

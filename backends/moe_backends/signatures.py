@@ -39,6 +39,7 @@ Signature = tuple[Array | Number, ...]
 
 _INT = torch.int64
 _FIRST_PRODUCT: Size = lambda n: n["H"] * halves_of(n["activation"])  # noqa: E731
+_CODED_FIRST_PRODUCT: Size = lambda n: n["w_out"].columns * halves_of(n["activation"])  # noqa: E731
 _TOKENS = Number("plan.tokens", 0), Number("plan.top_k", 1)
 _ORDER = Array("plan.order", "N", dtype=_INT)
 _PLAN = _ORDER, Array("plan.offsets", "len(offsets)", dtype=_INT), Number("len(offsets)", 2)
@@ -63,6 +64,24 @@ _EXPERT_MLP = (
     _ORDER,
     Array("plan.offsets", lambda n: n["experts"] + 1, dtype=_INT),
     Number("experts", 1),
+)
+_QUANTIZED_MM = (
+    Array("a", "N", "I"),
+    Array("w.codes", "len(w)", "rows", "words", dtype=torch.int32),
+    Array("a", "N", lambda n: n["w"].shape[1 if n["transposed"] else 2]),
+    Array("bias", "len(w)", lambda n: n["w"].shape[2 if n["transposed"] else 1]),
+    *_GROUPED_MM[-2:],
+)
+_QUANTIZED_MLP = (
+    *_TOKENS,
+    Number("w_in.columns", 1),
+    Array("x", "plan.tokens", "w_in.columns"),
+    _ROUTING_WEIGHTS,
+    Array("w_out.codes", "experts", "D_out", "words of w_out", dtype=torch.int32),
+    Array("w_in.codes", "experts", _CODED_FIRST_PRODUCT, "words of w_in", dtype=torch.int32),
+    Array("bias_in", "experts", _CODED_FIRST_PRODUCT),
+    Array("bias_out", "experts", "D_out"),
+    *_EXPERT_MLP[-3:],
 )
 _GLU = Array("pre", "N", "W"), Array("scales", "N"), Number("block", 1)
 _FEEDBACK = Array("error", "n", dtype=torch.float32), Array("x", "n")
@@ -105,6 +124,8 @@ SIGNATURES: dict[str, Signature] = {
         Array("dy", "plan.tokens", "D_out"),
         Array("saved", "N", _FIRST_PRODUCT),
     ),
+    "quantized_mm": _QUANTIZED_MM,
+    "quantized_mlp": _QUANTIZED_MLP,
     "pack_signs": (),
     "unpack_signs": (Number("n", 0), Array("bits", lambda n: (n["n"] + 7) // 8, dtype=torch.uint8)),
     "compress_signs": _FEEDBACK,

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from moe_backends import reference
+from moe_backends.quantized import Quantized
 from moe_backends.records import Plan, widened
 
 glu = reference.glu
@@ -52,6 +53,12 @@ def grouped_mm(a: Tensor, w: Tensor, offsets: Tensor, bias: Tensor | None) -> Te
         product = a[mine] @ w[group].T
         y = y.index_put((mine,), product if bias is None else product + bias[group])
     return y
+
+
+def quantized_mm(
+    a: Tensor, w: Quantized, offsets: Tensor, bias: Tensor | None, transposed: bool
+) -> Tensor:
+    raise ValueError("ONNX export and torch.func lack quantised experts; call dequantize_experts")
 
 
 def grouped_mm_fp8(a: Tensor, w: Tensor, offsets: Tensor, bias: Tensor | None) -> Tensor:

@@ -163,3 +163,17 @@ def test_options_and_sizes_of_one():
         backend.dequantize_rows(*backend.quantize_rows(x), torch.bfloat16)
         backend.unpack_signs(backend.pack_signs(one), 1)
     assert {"gate", "hidden_layer_backward", "expand_signs"} <= {f.kernel.__name__ for f in found}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("target", "dtype", "format"),
+    [
+        ("sm_80", torch.float16, "fp8"),
+        ("sm_90", torch.float32, "int8"),
+        ("gfx942", torch.bfloat16, "fp8"),
+    ],
+    ids=str,
+)
+def test_codes_of_eight_bits(target, dtype, format):
+    assert_sound(target, compiled(target, ["quantized_mm"], dtype, "swiglu", True, format))

@@ -9,28 +9,28 @@ from moe_backends.conformance import oracle
 from moe_backends.conformance.oracle import TOLERANCE, assert_near, assert_rounded, exact, require
 from moe_backends.interface import Backend
 
-_SPARE = 2
+SPARE = 2
 
 
-def _by_group(a: Tensor, w: Tensor, bias: Tensor | None, counts: Sequence[int]) -> Tensor:
-    *parts, _ = a.double().split([*counts, _SPARE])
+def by_group(a: Tensor, w: Tensor, bias: Tensor | None, counts: Sequence[int]) -> Tensor:
+    *parts, _ = a.double().split([*counts, SPARE])
     rows = [p @ w[g].double().T + (0 if bias is None else bias[g]) for g, p in enumerate(parts)]
-    return torch.cat([*rows, torch.zeros(_SPARE, w.shape[1])])
+    return torch.cat([*rows, torch.zeros(SPARE, w.shape[1])])
 
 
 def check_products(
     backend: Backend, counts: Sequence[int], depth: int, width: int, dtype: torch.dtype
 ) -> None:
-    a, dy = (torch.randn(sum(counts) + _SPARE, n).to(dtype) for n in (depth, width))
-    a[-_SPARE:] = dy[-_SPARE:] = torch.nan
+    a, dy = (torch.randn(sum(counts) + SPARE, n).to(dtype) for n in (depth, width))
+    a[-SPARE:] = dy[-SPARE:] = torch.nan
     w, bias = torch.randn(len(counts), width, depth).to(dtype), torch.randn(len(counts), width)
     offsets, bias = torch.tensor([0, *counts]).cumsum(0), bias.to(dtype)
     assert_rounded(
-        backend.grouped_mm(a, w, offsets, bias), _by_group(a, w, bias, counts), dtype, "y"
+        backend.grouped_mm(a, w, offsets, bias), by_group(a, w, bias, counts), dtype, "y"
     )
     da = backend.grouped_mm(dy, w.mT, offsets)
-    assert_rounded(da, _by_group(dy, w.mT, None, counts), dtype, "the transposed product")
-    parts = zip(*(t.double().split([*counts, _SPARE])[:-1] for t in (dy, a)), strict=True)
+    assert_rounded(da, by_group(dy, w.mT, None, counts), dtype, "the transposed product")
+    parts = zip(*(t.double().split([*counts, SPARE])[:-1] for t in (dy, a)), strict=True)
     dw = torch.stack([left.T @ right for left, right in parts])
     assert_rounded(backend.grouped_weight_grad(a, dy, offsets), dw, dtype, "the weights' gradient")
 
@@ -50,14 +50,14 @@ def fp8_products(backend: Backend, dtype: torch.dtype) -> None:
         return values * scales
 
     for counts, depth, width in [([3, 0, 9], 37, 20), ([140, 7], 160, 48)]:
-        a, w = on_the_grid(sum(counts) + _SPARE, depth), on_the_grid(len(counts), width, depth)
+        a, w = on_the_grid(sum(counts) + SPARE, depth), on_the_grid(len(counts), width, depth)
         offsets, bias = torch.tensor([0, *counts]).cumsum(0), torch.randn(w.shape[:2]).to(dtype)
         # By less than half a step of fp8, so only a product that rounds gets the answer.
         moved = (torch.cat([t[..., :1], 1.025 * t[..., 1:]], -1).to(dtype) for t in (a, w))
         y = backend.grouped_mm_fp8(next(moved), next(moved), offsets, bias)
         require(y.dtype == dtype, f"y has dtype {y.dtype}")
         tolerance = max(TOLERANCE[dtype], 2**-10)  # Hopper's fp8 sums are shorter than fp32.
-        assert_near(y, _by_group(a, w, bias, counts), tolerance, "y")
+        assert_near(y, by_group(a, w, bias, counts), tolerance, "y")
 
 
 def gated_units(backend: Backend, dtype: torch.dtype) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from moe_backends.conformance import dispatch, experts, gating, packing, products
+from moe_backends.conformance import dispatch, experts, gating, packing, products, quantized
 from moe_backends.conformance.guards import Guarded
 from moe_backends.interface import Backend
 from moe_backends.records import FP8
@@ -34,7 +34,7 @@ class Check(NamedTuple):
 def checks(dtypes: Sequence[torch.dtype] = DTYPES) -> list[Check]:
     """Those in each dtype. The ones that have no dtype come with float32."""
     found = []
-    for module in (gating, dispatch, products, experts, packing):
+    for module in (gating, dispatch, products, experts, quantized, packing):
         prefix = module.__name__.rpartition(".")[2]
         for dtype in dtypes:
             for function in module.IN_EACH_DTYPE:

@@ -12,6 +12,7 @@ from moe_backends import checks
 from moe_backends.cpu import library, torch_products
 from moe_backends.cpu.library import DTYPES
 from moe_backends.interface import Backend
+from moe_backends.quantized import FORMATS, Quantized, levels_on
 from moe_backends.records import (
     GateGradients,
     GateRule,
@@ -221,6 +222,52 @@ class CpuBackend(Backend):
         self.call("moe_expert_mlp_backward", threads(), DTYPES[x.dtype], *arguments)
         return [dx, dweights, *dparameters]
 
+    def quantized_mm(
+        self,
+        a: Tensor,
+        w: Quantized,
+        offsets: Tensor,
+        bias: Tensor | None = None,
+        transposed: bool = False,
+    ) -> Tensor:
+        if not a.is_cpu or a.dtype not in DTYPES:
+            return super().quantized_mm(a, w, offsets, bias, transposed)
+        if a.dtype == torch.float16:
+            bias = None if bias is None else bias.float()
+            return self.quantized_mm(a.float(), w, offsets, bias, transposed).half()
+        stack, coding = _coded(w, transposed)
+        y = a.new_empty(a.shape[0], stack.lines)
+        y[int(offsets[-1]) :] = 0
+        arguments = offsets, w.shape[0], a, stack, coding, bias, y
+        self.call("moe_quantized_mm", threads(), DTYPES[a.dtype], *arguments)
+        return y
+
+    @checks.checks_values_itself
+    def quantized_mlp(
+        self,
+        x: Tensor,
+        weights: Tensor,
+        plan: Plan,
+        w_in: Quantized,
+        w_out: Quantized,
+        bias_in: Tensor | None,
+        bias_out: Tensor | None,
+        activation: str,
+    ) -> Tensor:
+        if not x.is_cpu or x.dtype not in _NATIVE:
+            checks.check_plan(plan)
+            return super().quantized_mlp(
+                x, weights, plan, w_in, w_out, bias_in, bias_out, activation
+            )
+        (first, coding_in), (second, coding_out) = _coded(w_in), _coded(w_out)
+        mlp = _mlp_argument(x, weights, plan, (first, second), (bias_in, bias_out), activation)
+        y = x.new_empty(plan.tokens, w_out.shape[1])
+        sums = y if y.dtype == torch.float32 else weights.new_empty(y.shape)
+        self.call(
+            "moe_quantized_mlp", threads(), DTYPES[x.dtype], mlp, coding_in, coding_out, y, sums
+        )
+        return y
+
     def pack_signs(self, x: Tensor) -> Tensor:
         if not x.is_cpu or x.dtype != torch.float32:
             return super().pack_signs(x)
@@ -273,6 +320,18 @@ def _stack(w: Tensor) -> library.StackArgument:
     return library.StackArgument(w.data_ptr(), w.shape[-2], w.shape[-1], not w.is_contiguous())
 
 
+def _coded(
+    w: Quantized, transposed: bool = False
+) -> tuple[library.StackArgument, library.CodingArgument]:
+    codes, scales = w.codes.contiguous(), w.scales.contiguous()
+    levels = levels_on(w.format, codes.device)
+    sizes = (w.columns, codes.shape[1]) if transposed else (codes.shape[1], w.columns)
+    kind = library.CodingArgument.KINDS.index(FORMATS[w.format].byte)
+    coding = library.CodingArgument(kind, w.block, scales.data_ptr(), levels.data_ptr())
+    coding.held = codes, scales  # The addresses are valid for as long as the argument lives.
+    return library.StackArgument(codes.data_ptr(), *sizes, transposed), coding
+
+
 def _gate(logits: Tensor, mask: Tensor | None, rule: GateRule) -> library.GateArgument | None:
     """The gate kernels' argument, or None if they do not serve this call."""
     usual = not rule.sigmoid and rule.k <= _MAX_SELECTION_PASSES and logits.numel() < 2**31
@@ -290,17 +349,29 @@ def _mlp(
 ) -> tuple[library.MlpArgument, MLPParameters]:
     """The expert MLP's argument, and the parameters in the layout that it points to."""
     w_in, w_out = dense(parameters.w_in), dense(parameters.w_out)
-    inputs = plan.offsets, plan.order, weights, x, parameters.bias_in, parameters.bias_out
+    mlp = _mlp_argument(x, weights, plan, (_stack(w_in), _stack(w_out)), parameters[2:], activation)
+    return mlp, MLPParameters(w_in, w_out, *mlp.held[-2:])
+
+
+def _mlp_argument(
+    x: Tensor,
+    weights: Tensor,
+    plan: Plan,
+    stacks: Sequence[library.StackArgument],
+    biases: Sequence[Tensor | None],
+    activation: str,
+) -> library.MlpArgument:
+    """The caller keeps the `stacks` alive."""
+    inputs = plan.offsets, plan.order, weights, x, *biases
     held = [None if t is None else t.contiguous() for t in inputs]
     mlp = library.MlpArgument(
         plan.tokens,
         plan.top_k,
-        w_out.shape[0],
+        plan.offsets.shape[0] - 1,
         plan.order.shape[0],
         library.activation_argument(activation),
         *[None if t is None else t.data_ptr() for t in held],
-        _stack(w_in),
-        _stack(w_out),
+        *stacks,
     )
-    mlp.held = w_in, w_out, held  # The addresses are valid for as long as the argument lives.
-    return mlp, MLPParameters(w_in, w_out, *held[-2:])
+    mlp.held = held  # The addresses are valid for as long as the argument lives.
+    return mlp

@@ -13,6 +13,7 @@ import torch
 
 from moe_backends.activations import CURVES, Formula, formula_of
 from moe_backends.cpu.instruction_sets import INSTRUCTION_SETS
+from moe_backends.records import FP8
 
 VARIANTS = tuple(INSTRUCTION_SETS)
 # As `Dtype` in api.cpp. Only `combine` and the activations take fp16.
@@ -37,6 +38,14 @@ class StackArgument(ctypes.Structure):
     _fields_ = (
         ("data", c_void_p),
         *((name, c_int64) for name in ("lines", "depth", "transposed")),
+    )
+
+
+class CodingArgument(ctypes.Structure):
+    KINDS = (None, torch.int8, FP8)  # As `Coding::Kind`, by a format's `byte`.
+    _fields_ = (
+        *((name, c_int64) for name in ("kind", "block")),
+        *((name, c_void_p) for name in ("scales", "levels")),
     )
 
 
@@ -75,6 +84,7 @@ class GateArgument(ctypes.Structure):
 
 
 _INT, _DATA, _STACK, _MLP = c_int64, c_void_p, POINTER(StackArgument), POINTER(MlpArgument)
+_CODING = POINTER(CodingArgument)
 _SIGNATURES: dict[str, list[Any]] = {
     "moe_fit": [],
     "moe_misses_matrix_instructions": [],
@@ -92,6 +102,8 @@ _SIGNATURES: dict[str, list[Any]] = {
     "moe_activate_backward": [_INT, _INT, POINTER(ActivationArgument), _INT, _INT, *[_DATA] * 5],
     "moe_expert_mlp": [_INT, _INT, _MLP, _DATA, _DATA, _DATA],
     "moe_expert_mlp_backward": [_INT, _INT, _MLP, *[_DATA] * 9],
+    "moe_quantized_mm": [_INT, _INT, _DATA, _INT, _DATA, _STACK, _CODING, _DATA, _DATA],
+    "moe_quantized_mlp": [_INT, _INT, _MLP, _CODING, _CODING, _DATA, _DATA],
     "moe_pack_signs": [_INT, _DATA, _INT, _DATA],
     "moe_compress_signs": [_INT, _DATA, _DATA, _INT, _DATA, _DATA],
     "moe_feed_back": [_INT, _DATA, _DATA, _INT, _DATA],

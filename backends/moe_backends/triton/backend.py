@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from moe_backends import checks
+from moe_backends.quantized import Quantized
 from moe_backends.records import (
     FP8,
     GateGradients,
@@ -136,6 +137,45 @@ class TritonBackend(Family):
             return super().expert_mlp_backward(*inputs, parameters, activation, wanted)
         products, parameters = self._for_mlp(plan, parameters)
         return expert_mlp.backward(products, *inputs, parameters, activation, wanted)
+
+    def quantized_mm(
+        self,
+        a: Tensor,
+        w: Quantized,
+        offsets: Tensor,
+        bias: Tensor | None = None,
+        transposed: bool = False,
+    ) -> Tensor:
+        if a.dtype not in DTYPES:
+            return super().quantized_mm(a, w, offsets, bias, transposed)
+        products = Products(self.architecture(a.device), offsets)
+        return products.quantized_product(Rows(a.contiguous()), w, bias, transposed)
+
+    def quantized_mlp(
+        self,
+        x: Tensor,
+        weights: Tensor,
+        plan: Plan,
+        w_in: Quantized,
+        w_out: Quantized,
+        bias_in: Tensor | None,
+        bias_out: Tensor | None,
+        activation: str,
+    ) -> Tensor:
+        if x.dtype not in DTYPES:
+            return super().quantized_mlp(
+                x, weights, plan, w_in, w_out, bias_in, bias_out, activation
+            )
+        arch, unit = self.architecture(x.device), Unit.of_experts(activation, w_out.columns)
+        products, index = (
+            Products(arch, plan.offsets),
+            dispatch.index_rows(arch, plan, from_sort=True),
+        )
+        pre = products.quantized_product(products.gathered(x, index.token_of_row), w_in, bias_in)
+        hidden = Rows(activations.activate(arch, pre, None, unit))
+        return dispatch.combine(
+            arch, products.quantized_product(hidden, w_out, bias_out), index, weights
+        )
 
     def _for_mlp(self, plan: Plan, parameters: MLPParameters) -> tuple[Products, MLPParameters]:
         w_in, w_out, *biases = parameters

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from moe_backends.activations import formula_of
+from moe_backends.quantized import FORMATS, Quantized, levels_on
+from moe_backends.records import FP8
 from moe_backends.triton import kernels, packing
 from moe_backends.triton.activations import Unit
 from moe_backends.triton.architecture import Architecture, KernelTiles, Tiles
@@ -45,6 +47,25 @@ class Products:
         w_codes, w_scales = self._in_fp8(w.flatten(0, 1))
         out = a.new_empty(a.shape[0], w.shape[1])
         return self._product(Rows(a_codes), w_codes.view(w.shape), bias, (a_scales, w_scales), out)
+
+    def quantized_product(
+        self, a: Rows, w: Quantized, bias: Tensor | None, transposed: bool = False
+    ) -> Tensor:
+        """a [N, in], w [G, out, in] -> [N, out]; or, if `transposed`, a [N, out] -> [N, in]."""
+        kind, (codes, scales, *_) = FORMATS[w.format], w.contiguous()
+        out = a.values.new_empty(a.length, w.shape[2 if transposed else 1])
+        tiles = self._tiles(a, self.arch.tiles(out.dtype))
+        tiles = tiles._replace(columns=min(tiles.columns, 64))  # Decoding them takes registers.
+        levels = levels_on(w.format, out.device) if kind.levels else None
+        launch(
+            self.arch, kernels.quantized.quantized_product, self._programs(a, out.shape[1], tiles),
+            *a, codes, scales, levels, *contiguous(bias), out,
+            self.offsets, self.groups, *out.shape, a.values.shape[1],
+            codes.shape[2], scales.shape[2],
+            PER_WORD=32 // kind.bits, BLOCK=w.block, FP8=kind.byte == FP8, TRANSPOSED=transposed,
+            **self._constants(tiles, out.dtype),
+        )  # fmt: skip
+        return out
 
     def weight_gradient(self, dy: Rows, a: Rows) -> Tensor:
         """dy [N, out], a [N, in] -> [G, out, in]"""

@@ -5,6 +5,7 @@
 #include "expert_mlp.h"
 #include "fp8.h"
 #include "gate.h"
+#include "quantized.h"
 #include "signs.h"
 
 #define MOE_EXPORT extern "C" __attribute__((visibility("default")))
@@ -21,6 +22,10 @@ struct StackArgument {
   template <class T>
   Stack<T> as() const {
     return {static_cast<T*>(data), lines, depth, transposed != 0};
+  }
+
+  Stack<const Coded> as_codes(const Coding& coding) const {
+    return {{coding, data, transposed ? lines : depth}, lines, depth, transposed != 0};
   }
 };
 
@@ -39,11 +44,16 @@ struct MlpArgument {
 
   template <class T>
   ExpertMlp<T, T> as() const {
+    return with<T>(w_in.as<const T>(), w_out.as<const T>());
+  }
+
+  template <class T, class Weight>
+  ExpertMlp<T, Weight> with(Stack<const Weight> first, Stack<const Weight> second) const {
     return {{offsets, 0, experts},
             {order, offsets[experts], tokens, k, weights},
             {static_cast<const T*>(x), w_in.depth},
-            w_in.as<const T>(),
-            w_out.as<const T>(),
+            first,
+            second,
             static_cast<const T*>(bias_in),
             static_cast<const T*>(bias_out),
             {activation, w_out.depth}};
@@ -236,6 +246,30 @@ MOE_EXPORT int moe_expert_mlp_backward(Index threads, Dtype dtype, const MlpArgu
                             static_cast<T*>(w_out_grad),
                             static_cast<T*>(bias_in_grad),
                             static_cast<T*>(bias_out_grad)});
+  });
+}
+
+// In these two, a stack's data are its codes.
+MOE_EXPORT int moe_quantized_mm(Index threads, Dtype dtype, const Index* offsets, Index groups,
+                                const void* input, const StackArgument* weights,
+                                const Coding* coding, const void* bias, void* output) {
+  return typed(dtype, [&](auto element) {
+    using T = decltype(element);
+    Team team(threads);
+    grouped_product<T>(
+        team, {offsets, 0, groups}, {static_cast<const T*>(input), weights->depth},
+        weights->as_codes(*coding),
+        Destination<T>{{static_cast<T*>(output), weights->lines}, static_cast<const T*>(bias)});
+  });
+}
+
+MOE_EXPORT int moe_quantized_mlp(Index threads, Dtype dtype, const MlpArgument* mlp,
+                                 const Coding* in, const Coding* out, void* y, float* y_totals) {
+  if (!mlp->has_sound_plan()) return kBadIndex;
+  return typed(dtype, [&](auto element) {
+    using T = decltype(element);
+    expert_mlp_forward<T>(mlp->with<T>(mlp->w_in.as_codes(*in), mlp->w_out.as_codes(*out)), threads,
+                          {static_cast<T*>(y), y_totals, mlp->w_out.lines}, nullptr);
   });
 }
 

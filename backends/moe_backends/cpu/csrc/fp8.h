@@ -26,8 +26,18 @@ MOE_INLINE Codes encode_fp8(Vec value) {
   return __builtin_convertvector(code | ((Bits)value >> 31 << 7), Codes);
 }
 
+// A code in each lane.
+MOE_INLINE Bits spread(Codes codes) {
+#if defined(__SSE2__) && !defined(__AVX2__) && !defined(MOE_EMULATE_AVX512)
+  const __m128i bytes = _mm_cvtsi32_si128((int32_t)codes), zeros{};
+  return (Bits)_mm_unpacklo_epi16(_mm_unpacklo_epi8(bytes, zeros), zeros);
+#else
+  return __builtin_convertvector(__builtin_convertvector(codes, Halves), Bits);
+#endif
+}
+
 MOE_INLINE Vec decode_fp8(Codes codes) {
-  const Bits code = __builtin_convertvector(__builtin_convertvector(codes, Halves), Bits);
+  const Bits code = spread(codes);
   const Bits size = code & 0x7f, normal = (size << kDroppedBits) + kExponentShift;
   const Bits subnormal = (Bits)((Vec)((Bits)splat(kSubnormalRounder) | size) - kSubnormalRounder);
   const Bits value = size < 8 ? subnormal : size == kFp8Nan ? Bits{} + kMagnitude : normal;

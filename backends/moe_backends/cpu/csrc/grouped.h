@@ -11,6 +11,10 @@ namespace moe {
 // A gradient larger than this would leave the cache before anything read it.
 constexpr Index kCachedGradientBytes = 4 << 20;
 
+// quantized.h has its own `make_room` and `multiply_group`.
+template <class Weight>
+void make_room(Team&, Stack<const Weight>) {}
+
 // One group's rows times some lines of its weights.
 template <class Token, class Weight, class Sink>
 void multiply_group(Groups groups, Index group, Rows<const Token> input,
@@ -42,6 +46,7 @@ void grouped_product(Team& team, Groups groups, Rows<const Token> input,
       multiply_group(groups, group, input, weights, rows, columns, sink, workspace);
     });
   };
+  make_room(team, weights);
   team.cover(groups.rows(), weights.lines, groups_met, work);
 }
 
@@ -60,6 +65,7 @@ template <class Token, class Weight, class Out, class Bias>
 void scattered_product(Team& team, Groups groups, Rows<const Token> input,
                        Stack<const Weight> weights, SumByToken<Out, Bias> sink, Index tokens) {
   const auto groups_met = [&](Index) { return groups.count(); };
+  make_room(team, weights);
   team.cover(groups.rows(), weights.lines, groups_met,
              [&](Index part, Index parts, Range columns, Workspace& workspace) {
                for (Index group = groups.first; group < groups.last; ++group) {

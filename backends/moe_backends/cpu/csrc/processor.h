@@ -19,6 +19,7 @@ enum class Fit { kGood, kSlower, kLacking, kRefused };
 
 inline bool is_intel() { return __builtin_cpu_is("intel"); }
 
+// F16C came before these, and every processor that has them has it too.
 inline bool has_avx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
 
 inline bool has_avx512() {

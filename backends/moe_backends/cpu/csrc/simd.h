@@ -8,8 +8,10 @@
 #include <type_traits>
 #include <utility>
 
-#ifdef __AVX2__
+#if defined(__AVX2__)
 #include <immintrin.h>
+#elif defined(__SSE2__)
+#include <emmintrin.h>
 #endif
 
 #define MOE_INLINE inline __attribute__((always_inline))
@@ -217,6 +219,17 @@ MOE_INLINE float reduce_lanes(Vec value, Combine combine) {
 }
 
 MOE_INLINE float sum_lanes(Vec value) { return reduce_lanes(value, std::plus<Vec>{}); }
+
+// Lane i is the sum of the lanes of values[i].
+MOE_INLINE Vec sum_lanes_of_four(const Vec (&values)[4]) {
+  const auto fold = [](Vec a, Vec b) MOE_INLINE_LAMBDA {
+    return unzip<0>(a, b, EachLane{}) + unzip<1>(a, b, EachLane{});
+  };
+  Vec sums = fold(fold(values[0], values[1]), fold(values[2], values[3]));
+  for (int left = kLanes / 4; left > 1; left /= 2) sums = fold(sums, sums);
+  return sums;
+}
+
 MOE_INLINE Vec maximum(Vec a, Vec b) { return a > b ? a : b; }
 
 // True in the lanes below `count`.
@@ -234,19 +247,36 @@ float dot(const A* a, const B* b, Index size) {
   return sum_lanes(sum);
 }
 
-// Zipping the upper half of a square with the lower, log2(kLanes) times, transposes it.
-MOE_INLINE void transpose(Vec (&square)[kLanes]) {
+// Lane 0 of each vector, then lane 1 of each, and so on: it zips the upper half with the lower,
+// log2(Count) times.
+template <int Count>
+MOE_INLINE void interleave(Vec (&vectors)[Count]) {
 #pragma GCC unroll 4
-  for (int round = 0; round < __builtin_ctz(kLanes); ++round) {
-    Vec zipped[kLanes];
+  for (int round = 0; round < __builtin_ctz(Count); ++round) {
+    Vec zipped[Count];
 #pragma GCC unroll 8
-    for (int i = 0; i < kLanes / 2; ++i) {
-      zipped[2 * i] = zip<0>(square[i], square[i + kLanes / 2], EachLane{});
-      zipped[2 * i + 1] = zip<kLanes / 2>(square[i], square[i + kLanes / 2], EachLane{});
+    for (int i = 0; i < Count / 2; ++i) {
+      zipped[2 * i] = zip<0>(vectors[i], vectors[i + Count / 2], EachLane{});
+      zipped[2 * i + 1] = zip<kLanes / 2>(vectors[i], vectors[i + Count / 2], EachLane{});
     }
 #pragma GCC unroll 16
-    for (int i = 0; i < kLanes; ++i) square[i] = zipped[i];
+    for (int i = 0; i < Count; ++i) vectors[i] = zipped[i];
   }
 }
+
+// The reverse.
+template <int Count>
+MOE_INLINE void deinterleave(Vec (&vectors)[Count]) {
+  for (int round = 0; round < __builtin_ctz(Count); ++round) {
+    Vec unzipped[Count];
+    for (int i = 0; i < Count / 2; ++i) {
+      unzipped[i] = unzip<0>(vectors[2 * i], vectors[2 * i + 1], EachLane{});
+      unzipped[i + Count / 2] = unzip<1>(vectors[2 * i], vectors[2 * i + 1], EachLane{});
+    }
+    std::copy_n(unzipped, Count, vectors);
+  }
+}
+
+MOE_INLINE void transpose(Vec (&square)[kLanes]) { interleave(square); }
 
 }  // namespace moe

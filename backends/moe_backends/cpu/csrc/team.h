@@ -80,6 +80,13 @@ class Team {
   }
   Index threads() const { return threads_; }
 
+  // A thread cannot allocate for itself, since it must not throw.
+  void reserve_decoded(Index words) {
+    for (Workspace* own = workspaces_; own < workspaces_ + threads_; ++own)
+      if (own->decoded_words < words)
+        own->decoded = Buffer<float>(words), own->decoded_words = words;
+  }
+
   // Arranges the threads as a grid over an output of [rows, columns], and calls
   // work(row part, row parts, columns, workspace) on each. Cutting the rows makes several threads
   // pack the same weights; cutting the columns makes them read the same rows.

@@ -38,6 +38,8 @@ struct Workspace {
   static constexpr Index kUnfinishedSums = 1024 * 1024;
 
   Buffer<float> panels{kPanelsWords}, strip{kStripWords}, unfinished{kUnfinishedSums};
+  Buffer<float> decoded{0};  // For quantised weights; see `Team::reserve_decoded`.
+  Index decoded_words = 0;
 };
 
 // The smallest multiple of `unit` that covers n in as few steps as `most` does.

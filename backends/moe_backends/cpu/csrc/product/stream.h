@@ -81,6 +81,13 @@ MOE_OUTLINE void stream_panel(const Product<Left, Right>& product, Index first, 
   }
 }
 
+// One copy of a sink's code serves every streamed product.
+template <class Sink>
+MOE_OUTLINE void write_streamed(const Sink& sink, const StreamedSums& sums, Index height,
+                                Index width) {
+  sink.write(sums, height, width);
+}
+
 // For a right operand of [columns, depth].
 template <class Words, class Left, class Right, class Sink>
 void stream_lines(const Product<Left, Right>& product, Sink sink) {
@@ -92,7 +99,7 @@ void stream_lines(const Product<Left, Right>& product, Sink sink) {
       stream_panel<Words, AcrossPages>(product, column, width, sums);
     else
       stream_panel<Words, InOrder>(product, column, width, sums);
-    sink.from(0, column).write(sums, shape.rows, width);
+    write_streamed(sink.from(0, column), sums, shape.rows, width);
   }
 }
 
@@ -145,9 +152,8 @@ void stream_transposed(const Product<Left, Right>& product, Sink sink, Workspace
     for (Index k = 0; k < block.depth; k += kStreamLines * Words::kPerWord)
       add_words<Words>(product.left.rows, right.rows, block, k, lookahead, many_pages, panels);
     for (Index column = 0; column < block.columns; column += kPanelColumns)
-      sink.from(0, first + column)
-          .write(panels[column / kPanelColumns], block.rows,
-                 std::min(kPanelColumns, block.columns - column));
+      write_streamed(sink.from(0, first + column), panels[column / kPanelColumns], block.rows,
+                     std::min(kPanelColumns, block.columns - column));
   }
 }
 
