@@ -11,6 +11,7 @@ from moe_integrations.layer.observe import (
 from moe_integrations.parallel.gradients import clip_grad_norm_
 from moe_integrations.parallel.launch import init_distributed
 from moe_integrations.parallel.layout import Layout
+from moe_integrations.parallel.quantize import dequantize_experts, quantize_experts
 from moe_integrations.parallel.rebalance import expert_ranks, rebalance_experts
 from moe_integrations.parallel.serve import serve_experts
 from moe_integrations.parallel.shard import shard_experts
@@ -29,11 +30,13 @@ __all__ = [
     "aux_loss_in_backward",
     "balance_on_step",
     "clip_grad_norm_",
+    "dequantize_experts",
     "end_balance_step",
     "expert_ranks",
     "full_state_dict",
     "init_distributed",
     "parallelize",
+    "quantize_experts",
     "rebalance_experts",
     "record_routing",
     "routing_stats",

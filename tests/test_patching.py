@@ -69,6 +69,7 @@ def test_the_other_imports_patch_only_what_the_page_lists():
         pytest.importorskip(framework)
     parts = ("optim", "checkpoint", "tutel", "lightning", "huggingface")
     methods = "_activate_lora", "update_layer", "unload_and_optionally_merge_module"
+    methods += "_get_in_out_features", "merge"
     assert patched_by(*(f"moe_integrations.{part}" for part in parts)) == {
         f"peft.tuners.lora.layer.ParamWrapper.{method}" for method in methods
     }

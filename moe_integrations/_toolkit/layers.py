@@ -2,6 +2,7 @@
 
 from moe_integrations.exchange.exchange import Exchange, scale_gradient
 from moe_integrations.exchange.handshake import Handshake
+from moe_integrations.exchange.host import keep_on_host, where_experts_are
 from moe_integrations.exchange.options import (
     MAX_CHUNKS,
     LayoutOptions,
@@ -10,7 +11,21 @@ from moe_integrations.exchange.options import (
 )
 from moe_integrations.experts.expert_map import Shard, ShardSpec
 from moe_integrations.experts.lora import Updates
-from moe_integrations.experts.mlp import MLP, for_slices, unfused_rows, updated_mlp
+from moe_integrations.experts.mlp import (
+    MLP,
+    Parameters,
+    for_slices,
+    quantized_parameters,
+    unfused_rows,
+    updated_mlp,
+)
+from moe_integrations.experts.quantization import (
+    VERSION,
+    hold_codes,
+    quantization_of,
+    shape_of_weight,
+    show_shapes,
+)
 from moe_integrations.layer.adapters import (
     active_updates,
     check_adapter,
@@ -48,6 +63,14 @@ from moe_integrations.ops.tokens import (
     sort,
     top_k,
     without_spare_rows,
+)
+from moe_integrations.parallel.quantize import (
+    LIBRARIES,
+    Library,
+    Matrices,
+    matrices_in,
+    require_finite,
+    settle,
 )
 from moe_integrations.routing.balance import Balance
 from moe_integrations.routing.choice import ExpertChoice, GroupLimited, TopK, seats

@@ -22,11 +22,15 @@ class Slices:
         They travel once, however many chunks of the call ask for them.
         """
         if not self._gathered:
-            flat, ones = torch.cat([tensor.flatten() for tensor in tensors]), [1] * self.count
-            (received,) = send_rows([flat.expand(self.count, -1)], Route(ones, ones), self.group)()
-            parts = received.split([tensor.numel() for tensor in tensors], dim=1)
-            self._gathered = [
-                part.reshape(self.count, *tensor.shape)
-                for part, tensor in zip(parts, tensors, strict=True)
-            ]
+            alike: dict[torch.dtype, list[Tensor]] = {}
+            # The first of a message must be able to have a gradient, which codes cannot.
+            for tensor in sorted(tensors, key=lambda tensor: not tensor.is_floating_point()):
+                alike.setdefault(tensor.dtype, []).append(tensor.flatten())
+            rows = [torch.cat(flat).expand(self.count, -1) for flat in alike.values()]
+            received = send_rows(rows, Route([1] * self.count, [1] * self.count), self.group)()
+            parts = {
+                dtype: iter(joined.split([len(one) for one in flat], dim=1))
+                for (dtype, flat), joined in zip(alike.items(), received, strict=True)
+            }
+            self._gathered = [next(parts[t.dtype]).reshape(self.count, *t.shape) for t in tensors]
         return self._gathered

@@ -1,5 +1,7 @@
 """The layer's own experts: the routed ones and the shared one."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -8,6 +10,7 @@ from moe_integrations.collectives.dtensors import distributed_like, is_dtensor, 
 from moe_integrations.collectives.slices import Slices
 from moe_integrations.experts.expert_map import Shard, ShardSpec
 from moe_integrations.experts.mlp import MLP, Activation
+from moe_integrations.experts.quantization import quantization_of, show_shapes
 from moe_integrations.ops.gate import precise_linear
 from moe_integrations.ops.library import autocast
 from moe_integrations.ops.tokens import sort
@@ -58,7 +61,9 @@ class _OwnMLP(MLP):
         }
 
     def extra_repr(self) -> str:
-        return f"w_in={list(self.w_in.shape)}, activation={self.activation!r}"
+        how = quantization_of(self)
+        stored = f"{how.format} {list(how.shapes[0])}" if how else list(self.w_in.shape)
+        return f"w_in={stored}, activation={self.activation!r}"
 
 
 def draw_seed() -> int:
@@ -74,6 +79,10 @@ class RoutedExperts(_OwnMLP):
         self.num_experts, self.shard = num_experts, Shard(range(num_experts))
         self.reset_parameters()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        show_shapes(self)
+
     def specs(self, experts: int) -> dict[str, ShardSpec]:
         sliced = {"w_in": (1, self.halves), "w_out": (2, 1), "bias_in": (1, self.halves)}
         return {
@@ -87,6 +96,10 @@ class RoutedExperts(_OwnMLP):
         """Each expert has a seed of its own, so it starts the same in every layout."""
         if not has_values(self.w_in):
             return
+        if quantization_of(self) is not None:
+            raise ValueError(
+                "Quantised experts cannot be drawn anew; call dequantize_experts first"
+            )
         seed = draw_seed() if seed is None else seed
         specs, own_slice = self.specs(1), self.shard._replace(experts=range(1))
         own = {name: getattr(self, name) for name in specs}

@@ -150,6 +150,11 @@ class ShardSpec:
             local[in_local] = full[in_full]
         return local
 
+    def slice_of_slots(self, whole: Tensor, shard: Shard) -> Tensor:
+        """`take`, from a tensor that has only the experts of `shard`, but each of them whole."""
+        spec = ShardSpec(tuple(whole.shape), self.sliced_dim, self.halves)
+        return spec.take(whole, shard._replace(experts=range(len(whole))))
+
     def join(self, flat: Tensor, shards: list[Shard]) -> Tensor:
         """The full tensor, from those of all `shards`, flattened one after another."""
         full, shapes = flat.new_empty(self.shape), [torch.Size(self.local_shape(s)) for s in shards]

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from moe_backends.records import as_dtype
+from moe_backends.quantized import Quantized
 from moe_integrations.experts.expert_map import Shard, ShardSpec
 from moe_integrations.ops.grouped import grouped_mm
+from moe_integrations.ops.quantized import quantized_mm
 
 
 class LowRank(NamedTuple):
@@ -43,15 +44,18 @@ Updates = Mapping[str, LowRank]  # Of "w_in", "w_out" or both, which are [E, out
 
 def updated_mm(
     rows: Tensor,
-    w: Tensor,
+    w: Tensor | Quantized,
     update: LowRank | None,
     offsets: Tensor,
     bias: Tensor | None,
     backend: str,
 ) -> Tensor:
     """`grouped_mm` with w + `update`: rows [N, in], w [E, out, in] -> [N, out]."""
-    y = grouped_mm(rows, w, offsets, bias, backend)
+    if isinstance(w, Quantized):
+        y = quantized_mm(rows, w, offsets, bias, backend)
+    else:
+        y = grouped_mm(rows, w, offsets, bias, backend)
     if update is None:
         return y
-    thin = grouped_mm(rows, as_dtype(update.a, rows.dtype), offsets, None, backend)
-    return y + grouped_mm(thin, as_dtype(update.b, rows.dtype), offsets, None, backend)
+    b, a = (factor.to(rows) for factor in update)  # Experts on the host may have them elsewhere.
+    return y + grouped_mm(grouped_mm(rows, a, offsets, None, backend), b, offsets, None, backend)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -9,16 +10,21 @@ from torch.nn import functional as F
 
 from moe_backends import ACTIVATIONS, MLPParameters, Plan
 from moe_backends.activations import formula_of, in_torch
+from moe_backends.quantized import Quantized
 from moe_backends.records import parameters_as
 from moe_integrations._checks import check_choice, check_number
 from moe_integrations.collectives.slices import Slices
 from moe_integrations.experts.lora import Updates, updated_mm
+from moe_integrations.experts.quantization import codes_of, quantization_of
 from moe_integrations.ops.expert_mlp import expert_mlp
 from moe_integrations.ops.glu import scaled_swiglu
-from moe_integrations.ops.library import spelt_out
+from moe_integrations.ops.library import needs_backward, spelt_out
+from moe_integrations.ops.quantized import QuantizedParameters, quantized_mlp
 from moe_integrations.ops.tokens import combine, gather, offsets_of
 
 Activation = str | Callable[[Tensor], Tensor]
+Parameters = MLPParameters | QuantizedParameters
+Own = TypeVar("Own", bound=Parameters)
 
 
 class MLP(nn.Module):
@@ -44,9 +50,11 @@ class MLP(nn.Module):
         """2 if the first product holds an activated and a linear half."""
         return 2 if isinstance(self.activation, str) and ACTIVATIONS[self.activation].gated else 1
 
-    def tensors(self, slices: Slices | None) -> MLPParameters:
+    def tensors(self, slices: Slices | None) -> Parameters:
         """The parameters to compute with. Collective if the experts are sliced."""
-        own = MLPParameters(self.w_in, self.w_out, self.bias_in, self.bias_out)
+        own = quantized_parameters(self, self.bias_in, self.bias_out) or MLPParameters(
+            self.w_in, self.w_out, self.bias_in, self.bias_out
+        )
         return own if slices is None else for_slices(own, self.halves, slices)
 
     def forward(
@@ -68,8 +76,6 @@ class MLP(nn.Module):
         drops_out = self.training and self.dropout > 0
         name = self.activation if isinstance(self.activation, str) and not drops_out else None
         if name is not None and not spelt_out():
-            if not updates:
-                return expert_mlp(x, weights, plan, parameters, name, self.backend)
             return updated_mlp(x, weights, plan, parameters, updates, name, self.backend)
 
         rows = unfused_rows(x, plan, parameters, self._activate, self.backend, updates)
@@ -84,7 +90,7 @@ class MLP(nn.Module):
 def unfused_rows(
     x: Tensor,
     plan: Plan,
-    parameters: MLPParameters,
+    parameters: Parameters,
     activate: Callable[..., Tensor],
     backend: str,
     updates: Updates | None = None,
@@ -101,14 +107,19 @@ def updated_mlp(
     x: Tensor,
     weights: Tensor,
     plan: Plan,
-    parameters: MLPParameters,
-    updates: Updates,
+    parameters: Parameters,
+    updates: Updates | None,
     activation: str,
     backend: str,
 ) -> Tensor:
-    """`expert_mlp` with low-rank updates of its weights."""
+    """`expert_mlp` for weights in either form, with any low-rank updates of them."""
+    if not updates:
+        if isinstance(parameters, MLPParameters):
+            return expert_mlp(x, weights, plan, parameters, activation, backend)
+        if not needs_backward(x, weights, parameters.bias_in, parameters.bias_out):
+            return quantized_mlp(x, weights, plan, parameters, activation, backend)
     if activation != "swiglu" or parameters.bias_out is not None:
-        activate = in_torch(formula_of(activation)).forward
+        activate = (ACTIVATIONS.get(activation) or in_torch(formula_of(activation))).forward
         rows = unfused_rows(x, plan, parameters, activate, backend, updates)
         return combine(rows, plan, weights, backend=backend)
     # The hidden rows take the routing weights, so backward need not keep the wider output rows.
@@ -118,12 +129,20 @@ def updated_mlp(
     return combine(rows, plan, backend=backend)
 
 
+def quantized_parameters(experts: nn.Module, *biases: Tensor | None) -> QuantizedParameters | None:
+    """None if the module's weights are not quantised."""
+    if (how := quantization_of(experts)) is None:
+        return None
+    w_in, w_out = (codes_of(experts, how, name) for name in how.names)
+    return QuantizedParameters(w_in, w_out, *biases)
+
+
 def plan_of_rows(rows: Tensor, offsets: Tensor) -> Plan:
     """The plan of rows that are sorted already, each a token of its own."""
     return Plan(torch.arange(rows.shape[0], device=rows.device), offsets, rows.shape[0], 1)
 
 
-def for_slices(own: MLPParameters, halves: int, slices: Slices | None) -> MLPParameters:
+def for_slices(own: Own, halves: int, slices: Slices | None) -> Own:
     """What a rank computes with, from its `own` slice. Collective if `slices.whole`.
 
     The output bias is cut along the output, so that it counts once when the slices add up.
@@ -138,18 +157,25 @@ def for_slices(own: MLPParameters, halves: int, slices: Slices | None) -> MLPPar
     if not slices.whole:
         if bias_out is not None:
             bias_out = F.pad(bias_out, (slices.index * width, output_dim))[:, :output_dim]
-        return MLPParameters(w_in, w_out, bias_in, bias_out)
+        return cast(Own, own._replace(bias_out=bias_out))
 
-    present = [t for t in (w_in, w_out, bias_in, bias_out) if t is not None]
-    gathered = iter(slices.gather(present))
+    stacks = [t for w in (w_in, w_out) for t in (w[:2] if isinstance(w, Quantized) else [w])]
+    gathered = iter(slices.gather([t for t in (*stacks, bias_in, bias_out) if t is not None]))
 
     def joined(dim: int, halves: int) -> Tensor:
         stacked = next(gathered).unflatten(dim + 1, (halves, -1))
         return stacked.movedim(0, dim + 1).flatten(dim, dim + 2)
 
-    return MLPParameters(
-        joined(1, halves),
-        joined(2, 1),
+    def whole(w: Any, dim: int, halves: int) -> Any:
+        if not isinstance(w, Quantized):
+            return joined(dim, halves)
+        columns = w.columns * (slices.count if dim == 2 else 1)
+        return w._replace(codes=joined(dim, halves), scales=joined(dim, halves), columns=columns)
+
+    kind: Any = type(own)
+    return kind(
+        whole(w_in, 1, halves),
+        whole(w_out, 2, 1),
         None if bias_in is None else joined(1, halves),
         None if bias_out is None else joined(1, 1)[:, :output_dim],
     )

@@ -9,7 +9,13 @@ from transformers import PreTrainedModel
 from transformers.utils import is_accelerate_available
 
 from moe_integrations._patching import Around, Stock, patch
-from moe_integrations._toolkit.layers import ShardableLayer, check_adapter, is_adapter, layers_in
+from moe_integrations._toolkit.layers import (
+    ShardableLayer,
+    check_adapter,
+    is_adapter,
+    layers_in,
+    quantization_of,
+)
 from moe_integrations._toolkit.ranks import is_dtensor
 from moe_integrations._toolkit.training import ACCELERATE_ADVICE, sharded_layers
 from moe_integrations.huggingface import aux_loss, methods
@@ -100,7 +106,8 @@ def _new_layer(name: str, experts: Any) -> ExpertsLayer:
     if not name:  # DDP cannot be told to leave its root's own parameters alone.
         raise ValueError("model is an experts module; give the block or model that holds it")
     for key, parameter in experts.named_parameters():
-        if not parameter.is_floating_point() or parameter.element_size() == 1:
+        foreign = not parameter.is_floating_point() or parameter.element_size() == 1
+        if foreign and not quantization_of(experts):
             raise ValueError(f"{name}.{key} is {parameter.dtype}; load the model dequantized")
         if is_dtensor(parameter):
             raise ValueError(f"{name}.{key} is a DTensor already; shard the experts first")

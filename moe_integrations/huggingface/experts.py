@@ -8,12 +8,14 @@ from torch import Tensor, nn
 from moe_backends import MLPParameters, Plan
 from moe_backends.records import parameters_as
 from moe_integrations._toolkit.layers import (
+    Parameters,
     ShardSpec,
     Updates,
     combine,
-    expert_mlp,
     for_slices,
+    quantized_parameters,
     scale_gradient,
+    shape_of_weight,
     spelt_out,
     unfused_rows,
     updated_mlp,
@@ -27,10 +29,12 @@ def is_experts(module: nn.Module) -> bool:
     return {"has_gate", "is_transposed", "is_concatenated"} <= vars(module).keys()
 
 
-def parameters_of(experts: Any) -> MLPParameters:
+def parameters_of(experts: Any) -> Parameters:
     """Views of the parameters, as [E, out, in]."""
-    names = _names(experts)
+    names = names_of(experts)
     w_in, w_out, *biases = (getattr(experts, name) for name in names)
+    if quantized := quantized_parameters(experts, *biases):
+        return quantized
     if experts.is_transposed:
         w_in, w_out = w_in.mT, w_out.mT
     return MLPParameters(w_in, w_out, *biases)
@@ -42,9 +46,9 @@ def slicing_of(experts: Any, count: int) -> tuple[int, dict[str, ShardSpec]] | N
         return None
     rows, columns = (2, 1) if experts.is_transposed else (1, 2)
     sliced = [(rows, _halves(experts)), (columns, 1), (1, _halves(experts)), (1, 1)]
-    return experts.down_proj.shape[columns], {
-        name: ShardSpec((count, *getattr(experts, name).shape[1:]), *how)
-        for name, how in zip(_names(experts), sliced, strict=False)
+    return shape_of_weight(experts, "down_proj")[columns], {
+        name: ShardSpec((count, *shape_of_weight(experts, name)[1:]), *how)
+        for name, how in zip(names_of(experts), sliced, strict=False)
     }
 
 
@@ -70,9 +74,7 @@ def compute(
         for name, u in stored_updates.items()
     }
     if (activation := _fused_activation(experts)) is not None:
-        if updates:
-            return updated_mlp(x, weights, plan, parameters, updates, activation, "auto")
-        return expert_mlp(x, weights, plan, parameters, activation, "auto")
+        return updated_mlp(x, weights, plan, parameters, updates, activation, "auto")
 
     activate = experts._apply_gate if experts.has_gate else experts.act_fn
     rows = unfused_rows(x, plan, parameters, activate, "auto", updates)
@@ -84,7 +86,7 @@ def compute(
     return combine(rows, plan, weights)
 
 
-def _names(experts: Any) -> list[str]:
+def names_of(experts: Any) -> list[str]:
     weights = ["gate_up_proj" if experts.has_gate else "up_proj", "down_proj"]
     return weights + [f"{name}_bias" for name in weights if experts.has_bias]
 

@@ -1,5 +1,6 @@
 """The function that transformers calls for its experts, and the layer behind it once sharded."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,6 +19,7 @@ from moe_integrations._toolkit.layers import (
     keep_own_shard,
     mark_shard,
     sort,
+    where_experts_are,
 )
 from moe_integrations._toolkit.ranks import Slices
 from moe_integrations._toolkit.training import GradientSync
@@ -38,7 +40,11 @@ def experts_forward(
     if layer is None:
         remember(experts, ids)
         updates = active_updates(vars(experts).get(ADAPTERS_IN_CALL, ()))
-        y = compute(experts, x, sort(ids, count, None, "auto"), top_k_weights, updates)
+
+        def run(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+            return compute(experts, x, sort(ids, count, None, "auto"), weights, updates)
+
+        y = where_experts_are(experts, run, x, ids, top_k_weights)
     else:
         y = layer(x, ids, top_k_weights)
     return as_dtype(y, hidden_states.dtype)
@@ -113,6 +119,12 @@ class ExpertsLayer(ShardableLayer):
         y, totals, _ = self.exchange(self, x, ids, weights, sums=tally(ids, self.num_experts))
         remember(self.experts, ids, totals)
         return y
+
+    def run_experts(
+        self, x: Tensor, ids: Tensor, weights: Tensor, rows: int | None, slices: Slices | None
+    ) -> Tensor:
+        run = functools.partial(super().run_experts, rows=rows, slices=slices)
+        return where_experts_are(self.experts, run, x, ids, weights)
 
     def _run_other_experts(
         self, x: Tensor, plan: Plan, weights: Tensor, slices: Slices | None

@@ -4,23 +4,22 @@ import contextlib
 import functools
 import inspect
 import os
-from collections import defaultdict
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from safetensors import safe_open
 from torch import nn
-from transformers import AutoModelForCausalLM, PreTrainedModel
-from transformers import core_model_loading as loading
+from transformers import AutoModelForCausalLM, PreTrainedModel, modeling_utils
 
-from moe_integrations._patching import patch
+from moe_backends.quantized import FORMATS
+from moe_integrations._checks import check_choice
+from moe_integrations._patching import Around, patch
 from moe_integrations._toolkit.layers import (
     SHARD_KEY,
-    Shard,
     ShardableLayer,
-    ShardSpec,
     is_adapter,
+    keep_on_host,
     layers_in,
 )
 from moe_integrations._toolkit.ranks import failing_together
@@ -31,13 +30,21 @@ from moe_integrations._toolkit.training import (
     trust_experts,
 )
 from moe_integrations.huggingface.adopt import require_experts
+from moe_integrations.huggingface.files import keep_own, opened, sources_of
 from moe_integrations.huggingface.layer import IMPLEMENTATION, ExpertsLayer
+from moe_integrations.huggingface.quantized import find_matrices
+from moe_integrations.huggingface.quantized_files import CodeReader
 
 _LAYOUT_OPTIONS = list(inspect.signature(shard_experts).parameters)[1:]
 
 
 def from_pretrained(
-    name_or_path: str | os.PathLike[str], model_class: Any = AutoModelForCausalLM, **options: Any
+    name_or_path: str | os.PathLike[str],
+    model_class: Any = AutoModelForCausalLM,
+    *,
+    quantize: str | None = None,
+    experts_device: str | torch.device | None = None,
+    **options: Any,
 ) -> Any:
     """Collective. `model_class.from_pretrained` and `shard_experts` in one step.
 
@@ -46,10 +53,38 @@ def from_pretrained(
     the whole model. Give `parallelize` or `MoEStrategy` the same layout afterwards.
 
     Args:
+        quantize: a format of `quantize_experts`. The experts are quantised as they are read.
+            Those that are stored in MXFP4 or in block FP8 keep their codes without it.
+        experts_device: "cpu" keeps the experts there, wherever `device_map` or `to` puts the rest.
         options: those of `shard_experts`, and those of `from_pretrained` in transformers.
     """
     layout = {name: options.pop(name) for name in _LAYOUT_OPTIONS if name in options}
-    return _load(name_or_path, model_class, layout, options)
+    check_choice("quantize", quantize, [None, *FORMATS])
+    check_choice("experts_device", experts_device and str(experts_device), [None, "cpu"])
+    if quantize or experts_device:
+        what = "experts_implementation, with quantize or experts_device,"
+        check_choice(what, options.get("experts_implementation", IMPLEMENTATION), [IMPLEMENTATION])
+    device = _one_device(options.pop("device_map", None)) if experts_device else None
+    loaded = _load(name_or_path, model_class, layout, options, quantize=quantize)
+    if device is not None:
+        model = loaded[0] if options.get("output_loading_info") else loaded
+        if not (found := find_matrices(model)):
+            raise ValueError(f"{type(model).__name__} has no experts that can be kept on the CPU")
+        for matrices in found.values():
+            keep_on_host(matrices.experts)
+        model.to(device)
+    return loaded
+
+
+def _one_device(device_map: Any) -> torch.device:
+    """With several, accelerate would bring the experts to a GPU for each call."""
+    given = device_map[""] if isinstance(device_map, dict) and [*device_map] == [""] else device_map
+    try:
+        return torch.device("cpu" if given is None else given)
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(
+            f"device_map is {device_map!r}; with experts_device it must be one device"
+        ) from error
 
 
 def load_twin(folder: os.PathLike[str], model: PreTrainedModel, layout: dict[str, Any]) -> Any:
@@ -69,29 +104,37 @@ def _load(
     layout: dict[str, Any],
     options: dict[str, Any],
     placed_like: dict[str, ExpertsLayer] | None = None,
+    quantize: str | None = None,
 ) -> Any:
     options = {"experts_implementation": IMPLEMENTATION} | options
-    group = None
+    group, reader = None, CodeReader(quantize)
     if sharding := dist.is_initialized() or bool(layout):
         group = shard_experts(nn.Module(), **layout).group("all")
 
-    def load_weights(model: PreTrainedModel, *arguments: Any) -> Any:
+    def load_weights(model: PreTrainedModel, state: Any, files: Any, config: Any) -> Any:
         """transformers has found the files and built the model, on the meta device."""
         phase.close()
         if not sharding:
             require_experts({"": model})
-            return model._load_pretrained_model(model, *arguments)
+            if reader.format:
+                return reader.load(model._load_pretrained_model, model, files, config)
+            return model._load_pretrained_model(model, state, files, config)
         shard_experts(model, **layout)
         for name, layer in (placed_like or {}).items():
             model.get_submodule(name).follow(layer.expert_map)  # type: ignore[operator]
         phase.enter_context(failing_together(group))
-        return _load_own(model, *arguments)
+        if reader.format:
+            return reader.load(_load_own, model, files, config)
+        with opened(files, safe_open) as stored:
+            return _load_own(model, stored, files, config)
 
     with contextlib.ExitStack() as phase:
         phase.enter_context(failing_together(group))
         # There is no public hook between building the model and reading its weights.
         hook = staticmethod(load_weights)
         phase.enter_context(patch(PreTrainedModel, _load_pretrained_model=hook))
+        if options["experts_implementation"] == IMPLEMENTATION:
+            phase.enter_context(patch(modeling_utils, get_hf_quantizer=Around(reader.take_over)))
         loaded = model_class.from_pretrained(name_or_path, **options)
     model = loaded[0] if options.get("output_loading_info") else loaded
     if sharding and any(map(is_adapter, model.modules())):  # The folder was an adapter's.
@@ -99,13 +142,8 @@ def _load(
     return loaded
 
 
-def _load_own(model: Any, _: object, files: list[str] | None, config: Any) -> Any:
+def _load_own(model: Any, stored: dict[str, Any], files: list[str] | None, config: Any) -> Any:
     """Lets transformers convert and load this rank's whole experts, then keeps their slices."""
-    if not files or not all(file.endswith(".safetensors") for file in files):
-        raise ValueError(
-            f"The weights are in {files}; they must be safetensors files. Load the model with "
-            "transformers, and call shard_experts"
-        )
     held = held_experts(model)
     sharded = {n: held[id(p)] for n, p in model.named_parameters() if id(p) in held}
     for name, how in sharded.items():
@@ -114,53 +152,19 @@ def _load_own(model: Any, _: object, files: list[str] | None, config: Any) -> An
             len(how.shard.experts), *how.known_spec(name).shape[1:]
         )
 
-    with contextlib.ExitStack() as stack:
-        opened = [stack.enter_context(safe_open(file, "pt")) for file in files]
-        stored = {key: file.get_slice(key) for file in opened for key in file.keys()}  # noqa: SIM118
-        for (name, _), keys in _sources(model, stored, config.weight_mapping or []).items():
-            if name in sharded:
-                _keep(stored, keys, sharded[name].shard, sharded[name].known_spec(name).shape[0])
-        expected = list(model_state(model))
-        info, offloaded = model._load_pretrained_model(model, stored, files, config, expected)
+    for (name, _), keys in sources_of(model, stored, config.weight_mapping or []).items():
+        if name in sharded:
+            keep_own(stored, keys, sharded[name].shard, sharded[name].known_spec(name).shape[0])
+    info, offloaded = model._load_pretrained_model(
+        model, stored, files, config, list(model_state(model))
+    )
 
     for name, how in sharded.items():
         if how.shard.slices > 1:
-            parameter, whole = model.get_parameter(name), how.known_spec(name)
-            mine = ShardSpec(tuple(parameter.shape), whole.sliced_dim, whole.halves)
-            parameter.data = mine.take(
-                parameter.data, how.shard._replace(experts=range(len(parameter)))
-            )
+            parameter = model.get_parameter(name)
+            parameter.data = how.known_spec(name).slice_of_slots(parameter.data, how.shard)
     for layer in layers_in(model, ShardableLayer).values():
         layer.show_full_shapes()
     trust_experts(model)
     info.missing_keys -= {key for key in info.missing_keys if key.endswith(SHARD_KEY)}
     return info, offloaded
-
-
-def _sources(
-    model: Any, stored: dict[str, Any], transforms: list[Any]
-) -> dict[tuple[str, str | None], list[str]]:
-    """The stored keys, in order, by the parameter that they go to and the pattern they match."""
-    renamings = [t for t in transforms if isinstance(t, loading.WeightRenaming)]
-    converters = [t for t in transforms if isinstance(t, loading.WeightConverter)]
-    state, prefix, sources = model.state_dict(), model.base_model_prefix, defaultdict(list)
-    for key in sorted(stored, key=loading.dot_natural_key):
-        name, pattern = loading.rename_source_key(key, renamings, converters, prefix, state)
-        sources[(key, None) if key in state and name not in state else (name, pattern)].append(key)
-    return sources
-
-
-def _keep(stored: dict[str, Any], keys: list[str], own: Shard, total: int) -> None:
-    """Leaves the `own` experts of `keys`, in their slots: one stack of all, or a key for each."""
-    if len(keys) % total == 0:  # One list may fill several parameters, one after the other.
-        tensors = [stored.pop(key) for key in keys]
-        for first in range(0, len(keys), total):
-            stored |= {keys[first + slot]: tensors[first + e] for slot, e in enumerate(own.experts)}
-    elif len(keys) == 1 and stored[keys[0]].get_shape()[0] == total:
-        runs = [stored[keys[0]][experts] for experts, _ in own.runs()]
-        stored[keys[0]] = runs[0] if len(runs) == 1 else torch.cat(runs)
-    else:
-        raise ValueError(
-            f"The files hold {len(keys)} tensors like {keys[0]}, of shape "
-            f"{stored[keys[0]].get_shape()}; the model has {total} experts"
-        )

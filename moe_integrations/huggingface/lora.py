@@ -7,7 +7,12 @@ from typing import Any
 from transformers.utils import is_peft_available
 
 from moe_integrations._patching import Around, Stock, patch
-from moe_integrations._toolkit.layers import check_adapter, merge_into_shard
+from moe_integrations._toolkit.layers import (
+    check_adapter,
+    merge_into_shard,
+    quantization_of,
+    show_shapes,
+)
 from moe_integrations.huggingface.experts import is_experts
 from moe_integrations.huggingface.layer import ADAPTERS_IN_CALL, IMPLEMENTATION, layer_of
 
@@ -22,6 +27,8 @@ def patch_peft() -> None:
         patch(
             wrapper,
             _activate_lora=Around(_leave_to_experts, when=_adapts_our_matrices),
+            _get_in_out_features=Around(_measure_weights, when=_adapts_codes),
+            merge=Around(_refuse_to_merge, when=_adapts_codes),
             update_layer=Around(_join_layer, when=_layer_under),
             unload_and_optionally_merge_module=Around(_leave_layer, when=_layer_under),
         )
@@ -31,6 +38,20 @@ def _adapts_our_matrices(adapter: Any) -> bool:
     experts = adapter.get_base_layer()
     ours = is_experts(experts) and experts.config._experts_implementation == IMPLEMENTATION
     return ours and adapter.get_param().ndim == 3
+
+
+def _adapts_codes(adapter: Any) -> bool:
+    how = quantization_of(adapter.get_base_layer())
+    return how is not None and adapter.parameter_name in how.names
+
+
+def _measure_weights(adapter: Any, stock: Stock, *args: Any) -> Any:
+    show_shapes(adapter.get_base_layer())
+    return stock(*args)
+
+
+def _refuse_to_merge(*_: object, **__: object) -> None:
+    raise ValueError("An adapter cannot be merged into codes; call dequantize_experts first")
 
 
 def _layer_under(adapter: Any) -> Any:

@@ -98,8 +98,8 @@ def _looking_whole(model: nn.Module) -> Iterator[None]:
             for name, parameter in list(module.named_parameters(recurse=False)):
                 if id(parameter) in held:
                     shape = held[id(parameter)].known_spec(name).shape
-                    whole = nn.Parameter(torch.empty(shape, dtype=parameter.dtype, device="meta"))
-                    module.register_parameter(name, whole)
+                    whole = torch.empty(shape, dtype=parameter.dtype, device="meta")
+                    module.register_parameter(name, nn.Parameter(whole, requires_grad=False))
                     stack.callback(module.register_parameter, name, parameter)
         yield
 

@@ -51,13 +51,17 @@ def active_updates(
     if layer is None or layer.placement is None or not updates:
         return updates
     shard = layer.shard._replace(piece=0, slices=1) if slices and slices.whole else layer.shard
-    scale = layer.placement.common_scale()
-    own = {name: update.of_shard(shard, layer.specs[name]) for name, update in updates.items()}
+    scale, specs = layer.placement.common_scale(), layer.weight_specs
+    own = {name: update.of_shard(shard, specs[name]) for name, update in updates.items()}
     return {name: LowRank(*(scale_gradient(f, scale) for f in own[name])) for name in own}
 
 
 def _update(adapter: Any, name: str) -> LowRank:
-    left, right, scaling = adapter.get_delta_factors(name)
+    if adapter.get_param().is_floating_point():
+        left, right, scaling = adapter.get_delta_factors(name)
+    else:  # PEFT would cast the factors to the dtype of the codes.
+        with patch(adapter, get_param=lambda: adapter.lora_A[name].weight):
+            left, right, scaling = adapter.get_delta_factors(name)
     return LowRank(left, scaling * right)
 
 

@@ -19,6 +19,7 @@ from moe_integrations.experts.builtin import RoutedExperts
 from moe_integrations.experts.custom import run_on_rows
 from moe_integrations.experts.expert_map import ExpertMap, Shard, ShardSpec
 from moe_integrations.experts.mlp import MLP
+from moe_integrations.experts.quantization import quantization_of
 from moe_integrations.layer import old_pickles
 from moe_integrations.layer.adapters import (
     active_updates,
@@ -72,6 +73,12 @@ class ExpertLayer(nn.Module):
     def bare_experts(self) -> nn.Module:
         """`experts`, without the `adapters`."""
         return adapters[-1].get_base_layer() if (adapters := self.adapters) else self.experts
+
+    @property
+    def weight_specs(self) -> dict[str, ShardSpec]:
+        """`specs`, as they would be if the experts were not quantised."""
+        how = quantization_of(self.bare_experts)
+        return how.specs_of_weights(self.specs) if how and self.specs else self.specs
 
     def connect(self, exchange: Exchange, specs: dict[str, ShardSpec]) -> None:
         """Makes this a sharded layer. The caller cuts the experts' tensors down to its shard."""
@@ -178,9 +185,10 @@ class ShardableLayer(ExpertLayer):
 
     def show_full_shapes(self) -> None:
         """PEFT sizes an adapter by this attribute, which it knows from DeepSpeed's shards."""
+        specs = self.weight_specs
         for name, tensor in self.expert_tensors().items():
-            if name in self.specs and isinstance(tensor, nn.Parameter):
-                tensor.ds_shape = self.specs[name].shape  # type: ignore[attr-defined]
+            if name in specs and isinstance(tensor, nn.Parameter):
+                tensor.ds_shape = specs[name].shape  # type: ignore[attr-defined]
 
     def common_parameters(self) -> list[nn.Parameter]:
         """Those that the experts compute with, but that stay whole, like dense weights."""
@@ -197,8 +205,9 @@ def check_input(x: Tensor, mask: Tensor | None, model_dim: int, experts: nn.Modu
         weight = experts.w_in
         if x.device != weight.device:
             raise ValueError(f"x is on {x.device}; it must be on {weight.device}, as the layer is")
-        # FSDP2 keeps its shards in one dtype and may compute in another.
-        if x.dtype != weight.dtype and not _will_autocast(x, weight) and not is_dtensor(weight):
+        # FSDP2 keeps its shards in one dtype and may compute in another. Codes serve any.
+        fixed = x.dtype != weight.dtype and weight.is_floating_point() and not is_dtensor(weight)
+        if fixed and not _will_autocast(x, weight):
             raise TypeError(f"x has dtype {x.dtype}; it must be the layer's {weight.dtype}")
     if mask is not None:
         check_mask("mask", mask, x)

@@ -6,11 +6,10 @@ import torch
 from torch import Tensor
 
 from moe_backends import Backend, MLPParameters, Plan
-from moe_backends._torch import exporting
 from moe_backends.activations import BASIC
 from moe_backends.records import as_dtype, dense, sum_dtype
 from moe_backends.registry import fusing
-from moe_integrations.ops.library import Operator, saving
+from moe_integrations.ops.library import Operator, needs_backward, saving
 
 
 def expert_mlp(
@@ -20,9 +19,7 @@ def expert_mlp(
     w_in, w_out, bias_in, bias_out = parameters
     weights = as_dtype(weights, sum_dtype(x.dtype))
     inputs = x, weights, dense(w_in), dense(w_out), bias_in, bias_out
-    save = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
-    # An exported program may be trained, whatever the mode it was traced in.
-    save = save or exporting() or torch.jit.is_tracing()
+    save = needs_backward(*inputs)
     return _expert_mlp(*inputs, plan.order, plan.offsets, activation, backend, save)[0]
 
 

@@ -105,6 +105,11 @@ def _grouped_weight_grad(a: Tensor, dy: Tensor, offsets: Tensor, backend: Backen
     return backend.grouped_weight_grad(a, dy, offsets)
 
 
+def bias_gradient(dy: Tensor, offsets: Tensor, backend: str) -> Tensor:
+    """dy [N, out] -> [G, out], the sum of each group's rows."""
+    return _grouped_weight_grad(dy, dy.new_ones(dy.shape[0], 1), offsets, backend)[:, 0]
+
+
 def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     (a, w, offsets, _), (backend, fp8) = ctx.saved_tensors, ctx.rest
     da = dw = dbias = None
@@ -115,7 +120,7 @@ def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     elif ctx.needs_input_grad[1]:  # Autograd would copy a gradient that is not laid out as w is.
         dw = _grouped_weight_grad(dy, a, offsets, backend).mT
     if ctx.needs_input_grad[3]:
-        dbias = _grouped_weight_grad(dy, a.new_ones(a.shape[0], 1), offsets, backend)[:, 0]
+        dbias = bias_gradient(dy, offsets, backend)
     return da, dw, None, dbias, None, None
 
 

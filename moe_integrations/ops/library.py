@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from moe_backends import standard
-from moe_backends._torch import autocast_off, in_forward_mode, is_observed, spelt_out
+from moe_backends._torch import autocast_off, exporting, in_forward_mode, is_observed, spelt_out
 from moe_backends.registry import cached_select
 
 
@@ -82,6 +82,12 @@ def saving(start: int, stop: int, kept: int | None = None, constant: int | None 
             ctx.set_materialize_grads(False)  # Autograd would fill zeros for each unused output.
 
     return save
+
+
+def needs_backward(*inputs: Tensor | None) -> bool:
+    """An exported program may be trained, whatever the mode it was traced in."""
+    wanted = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in inputs)
+    return wanted or exporting() or torch.jit.is_tracing()
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:

@@ -17,6 +17,7 @@ from moe_integrations.exchange.exchange import Exchange
 from moe_integrations.exchange.handshake import Handshake
 from moe_integrations.exchange.options import CHANGEABLE, LayoutOptions, takes_layout_options
 from moe_integrations.experts.expert_map import ShardSpec
+from moe_integrations.experts.quantization import quantization_of
 from moe_integrations.layer.adapters import check_adapter, merge_into_shard
 from moe_integrations.layer.aux_loss import BalancedLayer
 from moe_integrations.layer.base import ShardableLayer, layers_in
@@ -73,6 +74,8 @@ def shard_experts(
         specs = {name: layer.specs or _specs_of(layer) for name, layer in layers.items()}
         for name, layer in layers.items():
             require_plain_experts(layer, specs[name])
+            if how := quantization_of(layer.bare_experts):
+                how.check_slices(expert_slices)
             for adapter in layer.adapters:
                 check_adapter(adapter, layer, name)
                 merge_into_shard(adapter, layer)
@@ -153,8 +156,10 @@ def _specs_of(layer: ShardableLayer) -> dict[str, ShardSpec]:
         owners = {(id(parameter), name.split(".")[0]) for name, parameter in every}
         if len(owners) > len({id(parameter) for _, parameter in every}):
             raise ValueError("experts share a parameter; to be sharded, each must have its own")
-    slicing = layer.slicing()
-    return specs if slicing is None else slicing[1]
+    if (slicing := layer.slicing()) is None:
+        return specs
+    how = quantization_of(layer.bare_experts)
+    return how.specs_of_codes(slicing[1]) if how else slicing[1]
 
 
 def _compare(everyone: Layout, facts: dict[str, Any]) -> tuple[list[str], int]:
