@@ -11,6 +11,7 @@ model:
   num_experts: null  # To upcycle a dense model with; by default 4.
   top_k: null  # Likewise; by default 2.
   dtype: null  # fp32 or bf16, to hold and save the weights in. By default they are saved as they came.
+  quantize: null  # int8, fp8, int4, mxfp4 or nf4: the experts' weights as frozen codes. With LoRA, QLoRA.
   lora:
     rank: null  # null trains every weight.
     alpha: null  # By default twice the rank.

@@ -5,6 +5,9 @@ import os
 from pathlib import Path
 from typing import Any
 
+# As in `moe_backends.quantized`, which imports torch, and so would slow `--help` down.
+QUANTIZED_FORMATS = ("int8", "fp8", "int4", "mxfp4", "nf4")
+
 
 def positive(text: str) -> int:
     if not text.isdigit() or int(text) < 1:

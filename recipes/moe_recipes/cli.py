@@ -6,7 +6,7 @@ from os.path import expanduser
 from pathlib import Path
 from typing import Any, NoReturn
 
-from moe_recipes.arguments import positive, with_home
+from moe_recipes.arguments import QUANTIZED_FORMATS, positive, with_home
 from moe_recipes.bench.command import add_bench
 from moe_recipes.doctor import add_doctor
 from moe_recipes.errors import one_line_errors
@@ -34,6 +34,7 @@ def _add_generate(commands: Any) -> None:
     parser.add_argument("--temperature", type=float, default=0.8, help="0 takes the likeliest")
     parser.add_argument("--top-p", type=float, default=1.0, help="the probability that is kept")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--quantize", choices=QUANTIZED_FORMATS, help="the experts' format")
     parser.set_defaults(run=run)
 
 

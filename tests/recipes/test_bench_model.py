@@ -52,7 +52,7 @@ def test_each_contender_runs_the_prompt_the_decoding_steps_and_training(tmp_path
 
 def test_the_text_goes_through_the_models_tokenizer(tmp_path, tokenizer_folder):
     name = saved(shutil.copytree(tokenizer_folder, tmp_path / "model"), vocab_size=280)
-    ids, _ = model._text(name, 280)
+    ids, _ = model.prompt_of(name, 280)
     assert ids.shape == (1, 512)
     assert "data" in model.PretrainedTokenizer(name).decode(ids[0].tolist())
 

@@ -7,7 +7,7 @@ from os.path import expanduser
 from pathlib import Path
 from typing import Any
 
-from moe_recipes.arguments import positive
+from moe_recipes.arguments import QUANTIZED_FORMATS, positive
 from moe_recipes.bench.shapes import NAMED_SHAPES, SHAPES, random_shapes, shape_name
 
 _PEERS = {  # The package that each needs.
@@ -22,7 +22,7 @@ _PEERS = {  # The package that each needs.
     "vllm-experts": "vllm",
 }
 _DTYPES = ["float32", "bfloat16"]
-_FOR_THE_LAYER = ("ranks", "modes", "routings", "peers", "output")
+_FOR_THE_LAYER = ("ranks", "modes", "routings", "peers", "output", "quantize")
 
 
 def _run(
@@ -40,6 +40,8 @@ def _run(
 ) -> None:
     shapes = shapes + random_shapes(random)
     given = {name: value for name in _FOR_THE_LAYER if (value := options.pop(name)) is not None}
+    if (text := options.pop("text")) and not (model and "quantize" in given):
+        raise ValueError("--text is for --model with --quantize")
     if rebalance is not None:
         if unused := [*given, *["shapes or --random"] * bool(shapes), *["link"] * bool(link)]:
             raise ValueError(f"--{unused[0]} does not go with --rebalance")
@@ -56,12 +58,16 @@ def _run(
         _time_lora(lora, dtypes, threads, options["rounds"])
         return
     if model is not None:
-        output, backend = given.pop("output", None), options["backend"]
+        formats, backend = given.pop("quantize", None), options["backend"]
+        output = None if formats else given.pop("output", None)
         others = {"shapes or --random": shapes, "link": link, "backend": backend != "auto"}
         if unused := [*given, *filter(others.get, others)]:
             raise ValueError(f"--{unused[0]} does not go with --model")
         _pin(threads)
-        _time_model(model, dtypes, threads, options["rounds"], output)
+        if formats:
+            _compare_formats(model, formats, dtypes, threads, options["rounds"], text)
+        else:
+            _time_model(model, dtypes, threads, options["rounds"], output)
         return
     if subject is None and link is None and lm is None:
         if given.get("ranks", 1) == 1:
@@ -130,6 +136,15 @@ def _time_lora(given: list[str], dtypes: list[str], threads: list[int], rounds: 
     lora.compare(dtypes, threads, rounds)
 
 
+def _compare_formats(*arguments: Any) -> None:
+    from moe_recipes.corpus.tokenizer import require_transformers
+
+    require_transformers()
+    from moe_recipes.bench import formats
+
+    formats.compare(*arguments)
+
+
 def _plan_for_model(name: str, text: str) -> None:
     from moe_recipes.corpus.tokenizer import require_transformers
 
@@ -159,6 +174,8 @@ def add_bench(commands: Any) -> None:
     add("--peers", nargs="*", choices=_PEERS, help="by default, all that are installed")
     add("--rounds", type=positive, default=5, help="the fastest one counts")
     add("--backend", default="auto")
+    add("--quantize", nargs="+", choices=QUANTIZED_FORMATS, help="the format of our experts")
+    add("--text", type=Path, help="with --model and --quantize, also give the perplexity on this")
     add("--output", type=Path, metavar="DIR", help="also write bench.json and bench.svg there")
     instead = parser.add_mutually_exclusive_group()
     subjects = {

@@ -34,6 +34,7 @@ class Comparison:
     routings: Sequence[str] = ("even",)
     peers: Collection[str] | None = None
     output: Path | None = None
+    quantize: Sequence[str | None] = (None,)
 
     def run(self) -> None:
         """On the GPU, if there is one, in one process and with a backend that is not the CPU's."""
@@ -58,11 +59,11 @@ class Comparison:
 
     def _cases(self) -> list[Case]:
         cases = []
-        axes = self.modes, self.shapes, self.dtypes, self.routings, self.threads
-        for mode, name, dtype, routing, threads in itertools.product(*axes):
+        axes = self.modes, self.shapes, self.dtypes, self.routings, self.threads, self.quantize
+        for mode, name, dtype, routing, threads, format in itertools.product(*axes):
             shape = shape_of(name)
             shape = shape._replace(training=shape.training and mode == "training")
-            cases.append(Case(name, shape, dtype, threads, self.ranks, routing == "skewed"))
+            cases.append(Case(name, shape, dtype, threads, self.ranks, routing == "skewed", format))
         return list(dict.fromkeys(cases))
 
     def _measure_all(self, device: torch.device, leader: bool) -> None:

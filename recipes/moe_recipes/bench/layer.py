@@ -3,6 +3,7 @@
 It needs nothing but torch, so that it runs on a borrowed GPU as it is.
 """
 
+import copy
 import functools
 from collections.abc import Collection
 from typing import Any
@@ -11,7 +12,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from moe_integrations import MoE, aux_loss_in_backward, routing_stats, shard_experts
+from moe_integrations import (
+    MoE,
+    aux_loss_in_backward,
+    dequantize_experts,
+    quantize_experts,
+    routing_stats,
+    shard_experts,
+)
 from moe_integrations.collectives.groups import size_of
 from moe_recipes.bench import machine
 from moe_recipes.bench.measure import check_outputs, fastest_seconds, peak_bytes, saved_bytes
@@ -31,24 +39,34 @@ def measure(
     x, dy = (torch.randn(1, shape.tokens, shape.model_dim, **placed) for _ in range(2))
     if case.skewed:
         _send_half_to_one_expert(ours, x)
-    builders = peers_for(shape, device, x.dtype).items()
+    plain = _quantize(ours, case.quantize) if case.quantize else ours
+    builders = peers_for(shape, device, x.dtype, case.quantize).items()
     others = {
-        name: build(ours, shape) for name, build in builders if peers is None or name in peers
+        name: build(plain, shape) for name, build in builders if peers is None or name in peers
     }
+    others |= {"dequantised": plain} if case.quantize else {}
     if case.ranks > 1:
-        shard_experts(ours, case.ranks)
+        shard_experts(nn.ModuleList(dict.fromkeys([ours, plain])), case.ranks)
     for name in sorted(others.keys() - {"compiled"}):  # That one would be compiled once more.
         check_agreement(name, ours, others[name], torch.randn(1, 256, shape.model_dim, **placed))
 
     contenders, timings = {"ours": ours} | others, {}
     x.requires_grad_(shape.training)
     steps = {name: functools.partial(_step, module, x, dy) for name, module in contenders.items()}
-    with torch.set_grad_enabled(shape.training), aux_loss_in_backward(ours):
+    with torch.set_grad_enabled(shape.training), aux_loss_in_backward(nn.ModuleList([ours, plain])):
         seconds = fastest_seconds(steps, rounds * _repeats(shape.operations))
         for name, module in contenders.items():
             memory = saved_bytes(module, x), peak_bytes(steps[name], device)
             timings[name] = Timing(1e3 * seconds[name], *(size / 2**20 for size in memory))
     return Result(case, timings, **_limits(ours, case, device))
+
+
+def _quantize(layer: MoE, format: str) -> MoE:
+    """In place. Returns a layer with the same weights as ordinary parameters, as frozen."""
+    quantize_experts(layer, format)
+    dequantize_experts(plain := copy.deepcopy(layer))
+    plain.experts.requires_grad_(False)
+    return plain
 
 
 def _repeats(operations: int) -> int:
@@ -76,7 +94,7 @@ def _send_half_to_one_expert(layer: Any, x: Tensor) -> None:
 
 
 def _limits(layer: MoE, case: Case, device: torch.device) -> dict[str, float]:
-    if device.type != "cpu" or case.ranks > 1:
+    if device.type != "cpu" or case.ranks > 1 or case.quantize:
         return {}
     dtype, busy = getattr(torch, case.dtype), routing_stats(layer)[""]["counts"].count_nonzero()
     if not (limits := machine.limits(case.shape, int(busy), dtype, case.threads)):

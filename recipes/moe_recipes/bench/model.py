@@ -26,8 +26,8 @@ def run(
     name: str, dtypes: Sequence[str], threads: Sequence[int], rounds: int, output: Path | None
 ) -> None:
     """`name` is a folder, or a model on the Hub. None of its own code is run."""
-    config, device = _sparse_config(name), compare.device_for("auto")
-    ids, text = _text(name, config.vocab_size)
+    config, device = sparse_config(name), compare.device_for("auto")
+    ids, text = prompt_of(name, config.vocab_size)
     compare.prepare(output)
     setting, found = f"{compare.setting_of(device, 'auto')}, on {text}", []
     print(f"{setting}.\nA speed-up is ours over that peer.\n{MODEL_HEADER}", flush=True)
@@ -39,7 +39,7 @@ def run(
         compare.save(found, setting, output)
 
 
-def _sparse_config(name: str) -> Any:
+def sparse_config(name: str) -> Any:
     """It reads no weights, so that a model that will not do is refused before they are fetched."""
     try:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
@@ -61,7 +61,7 @@ def _sparse_config(name: str) -> Any:
     return config
 
 
-def _text(name: str, vocabulary: int) -> tuple[Tensor, str]:
+def prompt_of(name: str, vocabulary: int) -> tuple[Tensor, str]:
     """Ids [1, the prompt's tokens], and what they are. Random ids would be routed too evenly."""
     prose = " ".join(f"{topics['objects']} {topics['execmodel']}".split())
     try:
@@ -93,7 +93,7 @@ def _measure(
             check_outputs(peer, logits, model(ids[:, : TOKENS["training"]]).logits, model.dtype)
     for threads in dict.fromkeys(thread_counts):
         torch.set_num_threads(threads)
-        for mode, step in _steps(model, ids).items():
+        for mode, step in steps_of(model, ids).items():
             model.train(mode == "training")
             seconds = _race(step, list(contenders), rounds, switch)
             timings = {contender: Timing(1e3 * time) for contender, time in seconds.items()}
@@ -134,7 +134,7 @@ def _contenders(model: Any) -> dict[str, str]:
     return {"ours": IMPLEMENTATION} | {name: name for name in filter(usable.get, usable)}
 
 
-def _steps(model: Any, ids: Tensor) -> dict[str, Callable[[], None]]:
+def steps_of(model: Any, ids: Tensor) -> dict[str, Callable[[], None]]:
     """Generation starts from one token, so that each of its passes is a decoding step."""
     return {
         "prompt": functools.partial(_generate, model, ids, 1),

@@ -17,6 +17,7 @@ class Case:
     threads: int
     ranks: int
     skewed: bool
+    quantize: str | None = None
 
     @property
     def mode(self) -> str:
@@ -27,6 +28,7 @@ class Case:
             f"{self.threads} threads": self.threads > 1,
             f"{self.ranks} ranks": self.ranks > 1,
             "skewed": self.skewed,
+            f"experts in {self.quantize}": self.quantize,
         }
         return ", ".join([self.name, self.dtype, self.mode, *filter(details.get, details)])
 

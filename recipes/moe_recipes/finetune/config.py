@@ -22,6 +22,7 @@ class ModelConfig:
     num_experts: int | None = MISSING
     top_k: int | None = MISSING
     dtype: str | None = None
+    quantize: str | None = None
     lora: LoraConfig = field(default_factory=LoraConfig)
 
 

@@ -11,6 +11,7 @@ from moe_integrations import MoE
 from moe_integrations._patching import patch
 from moe_integrations.collectives.groups import failing_together
 from moe_integrations.experts.builtin import RoutedExperts
+from moe_integrations.experts.quantization import quantization_of
 from moe_integrations.huggingface.experts import is_experts
 from moe_recipes.finetune.config import LoraConfig
 
@@ -33,7 +34,9 @@ def with_adapters(model: Any, options: LoraConfig, new_routers: bool) -> Any:
         if isinstance(module, nn.Linear) and ("attn" in parent or "attention" in parent):
             linears.add(f"{parent}.{own}")
         elif is_experts(module) or isinstance(module, RoutedExperts):
-            matrices |= {f"{own}.{key}" for key, p in module.named_parameters() if p.ndim == 3}
+            stacks = [key for key, p in module.named_parameters() if p.ndim == 3]
+            how = quantization_of(module)
+            matrices |= {f"{own}.{key}" for key in (how.names if how else stacks)}
     assert options.rank is not None
     config = peft.LoraConfig(
         task_type="CAUSAL_LM",

@@ -8,12 +8,15 @@ import torch
 import torch.distributed as dist
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from moe_integrations import MoE, full_state_dict
+from moe_backends.quantized import FORMATS
+from moe_integrations import MoE, full_state_dict, quantize_experts
+from moe_integrations._checks import check_choice
 from moe_integrations._patching import patch
 from moe_integrations.collectives.groups import failing_together
 from moe_integrations.huggingface import from_pretrained, upcycle
 from moe_integrations.huggingface.experts import is_experts
 from moe_integrations.huggingface.layer import IMPLEMENTATION
+from moe_integrations.huggingface.quantized import METHOD, CodesConfig, CodesLoader, stored_method
 from moe_recipes.errors import first_sentence
 from moe_recipes.finetune.config import ModelConfig
 from moe_recipes.finetune.lora import with_adapters
@@ -26,6 +29,7 @@ _UPCYCLING = {"num_experts": 4, "top_k": 2}
 
 def read_config(options: ModelConfig, context: int) -> tuple[Any, dict[str, int] | None]:
     """The model's config and, if it is dense, the arguments of `upcycle`. It reads no weights."""
+    check_choice("model.quantize", options.quantize, [None, *FORMATS])
     try:
         config = AutoConfig.from_pretrained(options.name, trust_remote_code=False)
         with torch.device("meta"):
@@ -64,11 +68,14 @@ def load_model(
     options: ModelConfig, config: Any, upcycling: dict[str, int] | None, sharding: dict[str, Any]
 ) -> Any:
     """Collective. Of a sparse model, a rank reads only its own experts."""
-    name, loading = source_of(options.name), _LOADING | {"dtype": dtypes_of(options, config)[0]}
+    name = source_of(options.name)
+    loading: dict[str, Any] = _LOADING | {"dtype": dtypes_of(options, config)[0]}
     if upcycling is None:
-        model = from_pretrained(name, **loading, **sharding)
+        model = from_pretrained(name, quantize=options.quantize, **loading, **sharding)
     else:
         model = upcycle(AutoModelForCausalLM.from_pretrained(name, **loading), **upcycling)
+        if options.quantize:
+            quantize_experts(model, options.quantize)
     return with_adapters(model, options.lora, upcycling is not None) if options.lora.rank else model
 
 
@@ -85,9 +92,11 @@ def save_as(model: Any, folder: Path, dtype: torch.dtype) -> None:
             model.save_pretrained(folder, state_dict=state)
 
 
-def from_folder(folder: Path) -> Any:
+def from_folder(folder: Path, quantize: str | None = None) -> Any:
     """In the dtype in which it is stored."""
     try:
+        if quantize or _has_quantized_experts(folder):
+            return from_pretrained(folder, quantize=quantize, trust_remote_code=False)
         model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=False)
     except (OSError, ValueError, ImportError) as error:
         reason = first_sentence(error)
@@ -97,8 +106,21 @@ def from_folder(folder: Path) -> Any:
     return model
 
 
+def _has_quantized_experts(folder: Path) -> bool:
+    if not (folder / "config.json").is_file():
+        return False
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    if not hasattr(config, "quantization_config"):
+        return False
+    with torch.device("meta"):
+        return any(map(is_experts, AutoModelForCausalLM.from_config(config, **_LOADING).modules()))
+
+
 def from_config(config: dict[str, Any]) -> Any:
     """A model with random weights, from what its `config.to_dict()` gave."""
-    return AutoModelForCausalLM.from_config(
+    model = AutoModelForCausalLM.from_config(
         AutoConfig.for_model(**config), experts_implementation=IMPLEMENTATION, **_LOADING
     )
+    if stored_method(model.config) == METHOD:
+        CodesLoader(CodesConfig(**config["quantization_config"])).preprocess_model(model)
+    return model

@@ -7,6 +7,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from moe_integrations import dequantize_experts
 from moe_recipes.corpus.chats import PADDING, Chats, load_chats, padded
 from moe_recipes.corpus.conversations import holds_conversations
 from moe_recipes.corpus.module import NextTokenModule, cross_entropy
@@ -106,6 +107,8 @@ class FineTuning(NextTokenModule):
 
     def _save_model(self, folder: Path) -> None:
         if self.config.model.lora.rank and self.is_upcycled:
+            if self.config.model.quantize:
+                dequantize_experts(self.model)
             self.model = self.model.merge_and_unload()  # No folder holds the adapter's base.
         elif self.config.model.lora.rank:
             save_adapter(self.model, folder)

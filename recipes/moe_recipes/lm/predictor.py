@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from moe_integrations import quantize_experts
 from moe_recipes.corpus.sampling import Predictor, load_weights
 from moe_recipes.lm.config import ModelConfig
 from moe_recipes.lm.model import Decoder
@@ -22,8 +23,12 @@ def load_decoder(contents: dict[str, Any], vocabulary: int) -> Decoder:
     return decoder
 
 
-def load_predictor(contents: dict[str, Any], vocabulary: int) -> Predictor:
+def load_predictor(
+    contents: dict[str, Any], vocabulary: int, quantize: str | None = None
+) -> Predictor:
     decoder = load_decoder(contents, vocabulary)
+    if quantize:
+        quantize_experts(decoder, quantize)
 
     def predict(tokens: Tensor, cache: Any) -> tuple[Tensor, Any]:
         return decoder(tokens, cache := cache or {}), cache

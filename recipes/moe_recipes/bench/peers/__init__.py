@@ -14,14 +14,17 @@ from moe_recipes.bench.shapes import Shape
 
 
 def peers_for(
-    shape: Shape, device: torch.device, dtype: torch.dtype
+    shape: Shape, device: torch.device, dtype: torch.dtype, format: str | None = None
 ) -> dict[str, Callable[[MoE, Shape], nn.Module]]:
-    """How to build those that are installed and can do this work."""
+    """How to build those that are installed and can do this work, with experts in `format`."""
     cpu, gated = device.type == "cpu", shape.activation == "swiglu"
     aligned = math.gcd(shape.model_dim, shape.hidden_dim) * dtype.itemsize % 16 == 0
     grouped = aligned and size_of(None) == 1 and hasattr(nn.functional, "grouped_mm")
     block = grouped and find_spec("transformers")
     served = cpu and size_of(None) == 1 and vllm.takes(shape) and vllm.library()
+    if format is not None:
+        peer = {"int8": vllm.Int8Block, "mxfp4": vllm.Mxfp4Block}.get(format)
+        return {"vllm-experts": peer} if peer and served and vllm.has_fused_experts(dtype) else {}
     peers = {
         "torch": (blocks.GroupedBlock, grouped),
         "transformers": (blocks.transformers_block, block),

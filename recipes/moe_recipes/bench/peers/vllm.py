@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moe_backends.quantized import quantize
 from moe_recipes.bench import processor
 from moe_recipes.bench.peers.blocks import GroupedBlock
 from moe_recipes.bench.shapes import Shape
@@ -38,16 +39,43 @@ class FusedMoeBlock(GroupedBlock):
 class FusedExpertsBlock(GroupedBlock):
     """The same router, before `fused_experts_cpu`, with no quantisation."""
 
+    method = 0  # As vLLM numbers its formats.
+
     def __init__(self, layer: Any, shape: Shape) -> None:
         super().__init__(layer, shape)
-        pack = _operators().convert_weight_packed
-        self.packed = pack(self.w_in.detach()), pack(self.w_out.detach())
+        stored, self.scales = zip(
+            *(self.store(w.detach()) for w in (self.w_in, self.w_out)), strict=True
+        )
+        self.packed = tuple(map(_operators().convert_weight_packed, stored))
+
+    def store(self, w: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The weights in the operator's format, and their scales."""
+        return w, None
 
     def experts(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
         y, routing = torch.empty_like(x), (weights.float(), ids.int())
-        unquantised, is_packed = (0, *[None] * 10), True
-        torch.ops._C.fused_experts_cpu(y, x, *self.packed, *routing, *unquantised, is_packed)
+        stored, is_packed = (self.method, *self.scales, *[None] * 8), True
+        torch.ops._C.fused_experts_cpu(y, x, *self.packed, *routing, *stored, is_packed)
         return y
+
+
+class Int8Block(FusedExpertsBlock):
+    """It has one scale for each row of weights, and rounds the tokens to int8 too."""
+
+    method = 1
+
+    def store(self, w: Tensor) -> tuple[Tensor, Tensor | None]:
+        stack = quantize(w, "int8", block=2 ** w.shape[2].bit_length())
+        return stack.codes.view(torch.int8), stack.scales[..., 0]
+
+
+class Mxfp4Block(FusedExpertsBlock):
+    method = 4
+
+    def store(self, w: Tensor) -> tuple[Tensor, Tensor | None]:
+        stack = quantize(w, "mxfp4")
+        exponents = (stack.scales.view(torch.int16) >> 7).to(torch.uint8)
+        return stack.codes.view(torch.uint8), _operators().convert_scale_packed(exponents)
 
 
 def takes(shape: Shape) -> bool:
