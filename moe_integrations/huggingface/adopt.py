@@ -5,7 +5,7 @@ import warnings
 from typing import Any
 
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import GenerationMixin, PreTrainedModel
 from transformers.utils import is_accelerate_available
 
 from moe_integrations._patching import Around, Stock, patch
@@ -48,7 +48,8 @@ def adopt(model: nn.Module) -> None:
     for module in model.modules():
         if hasattr(type(module), "create_or_update_model_card"):  # PEFT need not be installed.
             patch(module, save_pretrained=Around(methods.save_adapters))
-            if hasattr(module.base_model, "generate"):  # FSDP2's root is outside the base model.
+            if isinstance(module.get_base_model(), GenerationMixin):  # type: ignore[operator]
+                # FSDP2's root is this module, which the base model's `generate` cannot gather.
                 patch(module, generate=Around(methods.generate))
         if {"text_moe", "vision_moe"} <= dict(module.named_children()).keys():
             patch(module, forward=Around(methods.text_and_vision_forward))

@@ -57,6 +57,8 @@ def trained_experts(kind, implementation, rows, wrap=lambda module: module):
 
 
 def train_unusual_experts(rank):
+    with pytest.raises(ValueError, match="parameters in common, which FSDP2 cannot shard"):
+        trained_experts(MuseSparkExperts, OURS, slice(None), lambda m: parallelize(m, fsdp=True))
     return [
         trained_experts(kind, OURS, share(rank, 2), lambda m, o=options: parallelize(m, **o))
         for kind, options in UNUSUAL.items()
