@@ -44,7 +44,9 @@ def describe_in_configs(model: nn.Module) -> None:
         each = [quantization_of(matrices.experts) for matrices in matrices_in(part).values()]
         if how := next(filter(None, each), None):
             plain = [number for number, one in enumerate(each) if one is None]
-            part.config.quantization_config = CodesConfig(how.format, how.block, plain).to_dict()
+            if stored_method(part.config) in (None, METHOD):  # Another's is of the dense weights.
+                described = CodesConfig(how.format, how.block, plain)
+                part.config.quantization_config = described.to_dict()
             if find_matrices(part):
                 part.config._experts_implementation = IMPLEMENTATION
             vars(part)["_weight_conversions"] = []
