@@ -123,7 +123,7 @@ class ExpertLayer(nn.Module):
         plan = sort(ids, len(self.shard.experts), None if arrived else rows, self.backend)
         if arrived:  # The handshake has counted the rows, so that bound needs no check.
             plan = plan._replace(order=plan.order[:rows])
-        if isinstance(experts, MLP) and not self.weigh_input:
+        if isinstance(experts, MLP) and not self.weigh_input and self._callee() is experts:
             y = experts(x, plan, weights, slices)
         else:
             y = self._run_other_experts(x, plan, weights, slices)

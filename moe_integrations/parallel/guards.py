@@ -153,7 +153,9 @@ def _check_ddp(
     is_ours = isinstance(vars(ddp).get("join"), _Join)
     if vars(ddp).get("_is_accelerate_prepared") and not is_ours and len(placement.ranks) > 1:
         raise ValueError(ACCELERATE_ADVICE)
-    managed = not set(map(id, experts)).isdisjoint(map(id, ddp_parameters(ddp)))
+    wrapped = set(map(id, ddp_parameters(ddp)))
+    # Programs turn a bias off by freezing it at zero, and copying that loses nothing.
+    managed = any(id(p) in wrapped and (p.requires_grad or bool(p.any())) for p in experts)
     if managed and _spans_experts(ddp.process_group, placement):
         raise ValueError(
             "DistributedDataParallel has overwritten this rank's experts with rank 0's. Build "

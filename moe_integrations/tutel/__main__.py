@@ -1,5 +1,6 @@
 """`python -m moe_integrations.tutel [-m] PROGRAM [ARGUMENTS]` runs a Tutel program unedited."""
 
+import re
 import runpy
 import sys
 from pathlib import Path
@@ -8,16 +9,20 @@ from moe_integrations.tutel.alias import install
 
 
 def main() -> None:
-    as_module = sys.argv[1:2] == ["-m"]
-    sys.argv = sys.argv[1 + as_module :]
-    if not sys.argv:
+    words = sys.argv[1:]
+    # torch.distributed.launch puts this first, and means it for the program.
+    rank = [words.pop(0)] if words and re.match("--local[-_]rank=", words[0]) else []
+    as_module = words[:1] == ["-m"]
+    if not (words := words[as_module:]):
         sys.exit("usage: python -m moe_integrations.tutel [-m] PROGRAM [ARGUMENTS]")
+    sys.argv = [words[0], *rank, *words[1:]]
+    if not as_module:
+        sys.path[0] = str(Path(words[0]).resolve().parent)
     install()
     if as_module:
-        runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+        runpy.run_module(words[0], run_name="__main__", alter_sys=True)
     else:
-        sys.path[0] = str(Path(sys.argv[0]).resolve().parent)
-        runpy.run_path(sys.argv[0], run_name="__main__")
+        runpy.run_path(words[0], run_name="__main__")
 
 
 if __name__ == "__main__":

@@ -1,9 +1,13 @@
 """Makes `import tutel` give this adapter, for programs that cannot be edited."""
 
 import importlib
+import os
 import sys
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
+from pathlib import Path
+
+from moe_integrations._patching import StandIn
 
 # Tutel's modules, parents first, and ours whose names each one gets.
 _MODULES = {
@@ -14,8 +18,12 @@ _MODULES = {
     "tutel.impls": None,
     "tutel.impls.communicate": "net",
     "tutel.impls.fast_dispatch": "dispatch",
+    "tutel.impls.jit_compiler": "kernels",
     "tutel.impls.losses": "dispatch",
     "tutel.impls.moe_layer": "layer",
+    "tutel.jit_kernels": None,
+    "tutel.jit_kernels.gating": "dispatch",
+    "tutel.jit_kernels.sparse": "kernels",
     "tutel.experts": None,
     "tutel.experts.ffn": "experts",
     "tutel.experts.llama_ffn": "experts",
@@ -28,10 +36,17 @@ _MODULES = {
     "tutel.launcher": None,
     "tutel.launcher.run": "launcher.run",
 }
+# Each of these modules has a second name for its class.
+_SECOND_NAMES = {
+    "tutel.experts.ffn": ("ExpertModule", "FusedExpertsNetwork"),
+    "tutel.experts.llama_ffn": ("ExpertModule", "LlamaFFNNetwork"),
+    "tutel.gates.cosine_top": ("Gate", "CosineTopKGate"),
+    "tutel.gates.top": ("Gate", "LinearTopKGate"),
+}
 
 
 def install() -> None:
-    """From now on, in this process, `tutel` and its submodules are ours. It is safe to repeat."""
+    """From now on `tutel` is ours, in this process and in its children. It is safe to repeat."""
     if "tutel" in sys.modules:
         if getattr(sys.modules["tutel"].__spec__, "origin", None) == __name__:
             return
@@ -41,7 +56,19 @@ def install() -> None:
             module = module_from_spec(ModuleSpec(name, None, origin=__name__, is_package=True))
         else:
             module = importlib.import_module(f"moe_integrations.tutel.{ours}")
+        if name in _SECOND_NAMES:
+            second, first = _SECOND_NAMES[name]
+            module = StandIn(module, **{second: getattr(module, first)})
         sys.modules[name] = module
         parent, _, child = name.rpartition(".")
         if parent:
             setattr(sys.modules[parent], child, module)
+    _reach_children()
+
+
+def _reach_children() -> None:
+    """multiprocessing hands `sys.path` on, and any other Python reads PYTHONPATH."""
+    folder = str(Path(__file__).with_name("on_path"))
+    sys.path.insert(0, folder)
+    others = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([folder, *filter(None, others)]))

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup, ReduceOp
 
-from moe_integrations._checks import check_int, check_number
+from moe_integrations._checks import check_choice, check_int, check_number
 from moe_integrations._toolkit import layers as toolkit
-from moe_integrations._toolkit.layers import Balance, Routing, seats
+from moe_integrations._toolkit.layers import Balance, Routing, chance_of_choice, seats
 from moe_integrations.tutel.net import simple_all_reduce
 
 __all__ = [
@@ -21,7 +21,10 @@ __all__ = [
     "fast_dispatcher",
     "fast_encode",
     "get_dispatch_count",
+    "get_reversed_sample_ids",
     "gshard_loss",
+    "load_importance_loss",
+    "torch_cumsum_sub_one",
 ]
 
 
@@ -56,6 +59,16 @@ def local_loss(kind: str, routing: Routing, experts: int) -> Tensor:
 def gshard_loss(scores: Tensor, ids: Tensor) -> Tensor:
     """scores [T, E], ids [T, k] -> E · Σ (mean score) · (share of first choices)."""
     return local_loss("gshard", Routing(ids.long(), scores, scores), scores.shape[1])
+
+
+def load_importance_loss(
+    scores_wo_noise: Tensor, topk_logits: Tensor, num_global_experts: int, gate_noise: float
+) -> Tensor:
+    """scores [T, E], and the noisy logits [T, k] of the chosen experts -> Tutel's other loss."""
+    check_number("gate_noise", gate_noise, 1e-30)
+    scores, last = scores_wo_noise.float(), topk_logits[:, -1:].float()
+    load = chance_of_choice(scores, last, 1, gate_noise / num_global_experts)
+    return Balance("load_importance", "rank").formula(load.sum(0), scores.sum(0), len(scores))
 
 
 def extract_critical(
@@ -160,5 +173,20 @@ def get_dispatch_count(critial_data: Critical) -> Tensor:
     return critial_data[-1]
 
 
+def get_reversed_sample_ids(critial_data: Critical, return_id_type: str = "sample_id") -> Tensor:
+    """int32 [E, capacity]: each seat's token or, with "top_id", which choice it is; -1 if empty."""
+    check_choice("return_id_type", return_id_type, ["sample_id", "top_id"])
+    experts, indices, locations, _, capacity = critial_data[:5]
+    ids, places = torch.stack(indices).long(), torch.stack(locations).long()
+    choice, token = seated = torch.nonzero((ids >= 0) & (places < capacity), as_tuple=True)
+    found = token if return_id_type == "sample_id" else choice
+    return (
+        ids.new_full((experts, capacity), -1).index_put((ids[seated], places[seated]), found).int()
+    )
+
+
 def fast_cumsum_sub_one(data: Tensor, dim: int = 0) -> Tensor:
     return data.cumsum(dim) - 1
+
+
+torch_cumsum_sub_one = fast_cumsum_sub_one

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from moe_backends import MLPParameters
+from moe_backends import MLPParameters, Plan
+from moe_backends._torch import hooks_of
 from moe_integrations._checks import check_int
-from moe_integrations._toolkit.layers import MLP, for_slices
+from moe_integrations._toolkit.layers import MLP, autocast, for_slices
 from moe_integrations._toolkit.ranks import Slices
 
 __all__ = ["FusedExpertsNetwork", "LlamaFFNNetwork"]
@@ -31,6 +32,7 @@ class _WithActivationFn(MLP):
     """Runs fused while `activation_fn`, which programs may replace, is one that has a kernel."""
 
     _kernels: Mapping[str | None, str]
+    skip_expert = False
 
     def __init__(self) -> None:
         super().__init__(self._by_function, 0.0, "auto")
@@ -43,6 +45,29 @@ class _WithActivationFn(MLP):
     def _by_function(self, pre: Tensor) -> Tensor:
         raise NotImplementedError
 
+    def forward(self, x: Tensor, ctx: Any, *others: Any) -> Tensor:
+        """Tutel's call: x [local experts, slots, D] and the layer -> [local experts, slots, D_out].
+
+        A collective if the experts are sliced. With a plan for `ctx`, it is the call of an `MLP`.
+        """
+        if isinstance(ctx, Plan | Tensor):
+            return super().forward(x, ctx, *others)
+        if self.skip_expert:
+            return x
+        slices = None
+        if self.sharded_count != 1:
+            group = ctx.placement.group("slices")
+            slices = Slices(ctx.shard.piece, ctx.shard.slices, True, group)
+        counts = torch.full((len(x),), x.shape[1], device=x.device)
+        rows = super().forward(autocast(x.flatten(0, 1)), counts, None, slices)
+        return rows.unflatten(0, x.shape[:2])
+
+
+def takes_tokens(experts: nn.Module) -> bool:
+    """Whether nothing of a program's waits for Tutel's call, so that none needs to be padded."""
+    own = getattr(experts.forward, "__func__", None) is _WithActivationFn.forward
+    return own and not experts.skip_expert and not hooks_of(experts)
+
 
 class FusedExpertsNetwork(_WithActivationFn):
     """Tutel's `ffn`: activation_fn(x W1ᵀ + b1) W2 + b2."""
@@ -53,14 +78,17 @@ class FusedExpertsNetwork(_WithActivationFn):
         self,
         model_dim: int,
         hidden_size_per_expert: int,
-        num_experts_per_device: int,
-        sharded_count: int,
+        num_experts_per_device: int = 1,
+        sharded_count: int = 1,
         activation_fn: Callable[[Tensor], Tensor] | None = None,
         activation_fn_with_self: Callable[[Tensor, nn.Module], Tensor] | None = None,
         output_dim: int | None = None,
         has_fc1_bias: bool = True,
         has_fc2_bias: bool = True,
+        *,
+        local_experts: int | None = None,  # Tutel 0.3's name for `num_experts_per_device`.
     ) -> None:
+        num_experts_per_device = local_experts or num_experts_per_device
         if activation_fn is not None and activation_fn_with_self is not None:
             raise ValueError("activation_fn and activation_fn_with_self are both given; give one")
         if activation_fn is None and activation_fn_with_self is None:

@@ -25,9 +25,20 @@ class _Gate(nn.Module):
         self.capacity_factor, self.gate_noise = capacity_factor, gate_noise
 
 
-def _project(x: Tensor, linear: nn.Linear) -> Tensor:
-    y = precise_linear(x.reshape(-1, x.shape[-1]), linear.weight, "auto")
-    return y if linear.bias is None else y + linear.bias
+class _PreciseLinear(nn.Linear):
+    """Its output is in at least fp32, whatever the input, the weight and autocast are."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        y = precise_linear(input.reshape(-1, input.shape[-1]), self.weight, "auto")
+        y = y if self.bias is None else y + self.bias
+        return y.view(*input.shape[:-1], y.shape[1])
+
+
+def _project(x: Tensor, linear: nn.Module) -> Tensor:
+    """A program may have put a module of its own there, which needs its input in its dtype."""
+    if not isinstance(linear, _PreciseLinear):
+        x = x.to(next(linear.parameters(), x).dtype)
+    return linear(x)
 
 
 class LinearTopKGate(_Gate):
@@ -42,10 +53,10 @@ class LinearTopKGate(_Gate):
     ) -> None:
         super().__init__(num_global_experts, k, fp32_gate, capacity_factor, gate_noise)
         dtype = torch.float32 if fp32_gate else None
-        self.wg = nn.Linear(model_dim, num_global_experts, bias=False, dtype=dtype)
+        self.wg = _PreciseLinear(model_dim, num_global_experts, bias=False, dtype=dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        return _project(x, self.wg).view(*x.shape[:-1], self.wg.out_features)
+        return _project(x, self.wg)
 
 
 class CosineTopKGate(_Gate):
@@ -64,10 +75,10 @@ class CosineTopKGate(_Gate):
         check_int("proj_dim", proj_dim)
         check_number("init_t", init_t, 1e-30)
         self.temperature = nn.Parameter(torch.tensor([-math.log(init_t)]))
-        self.cosine_projector = nn.Linear(model_dim, proj_dim)
+        self.cosine_projector = _PreciseLinear(model_dim, proj_dim)
         # Tutel draws it twice, and a seed must lead to the same second draw.
         self.sim_matrix = nn.Parameter(torch.randn(proj_dim, num_global_experts).normal_(0, 0.01))
 
     def forward(self, x: Tensor) -> Tensor:
-        projected = _project(x, self.cosine_projector)
+        projected = _project(x.reshape(-1, x.shape[-1]), self.cosine_projector)
         return cosine_logits(projected, self.sim_matrix.T, self.temperature, "auto")

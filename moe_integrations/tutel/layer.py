@@ -17,7 +17,6 @@ from moe_integrations._checks import check_choice, check_int, check_number
 from moe_integrations._toolkit import layers as toolkit
 from moe_integrations._toolkit.layers import (
     MAX_CHUNKS,
-    MLP,
     Exchange,
     ExpertLayer,
     Handshake,
@@ -43,7 +42,7 @@ from moe_integrations._toolkit.ranks import (
 from moe_integrations._toolkit.training import GradientSync, refuse_mixed_experts
 from moe_integrations.tutel import options
 from moe_integrations.tutel.dispatch import local_loss, seat_limit
-from moe_integrations.tutel.experts import FusedExpertsNetwork, PaddedExperts
+from moe_integrations.tutel.experts import FusedExpertsNetwork, PaddedExperts, takes_tokens
 
 __all__ = ["MOELayer", "moe_layer"]
 
@@ -59,6 +58,7 @@ class MOELayer(ExpertLayer):
     """
 
     _num_global_experts: Tensor
+    skip_moe = False  # If a program sets it, the layer returns its input.
 
     def __init__(
         self,
@@ -129,6 +129,11 @@ class MOELayer(ExpertLayer):
         return self.num_experts
 
     @property
+    def valid_rs(self) -> list[int]:
+        """The values that Tutel allows for `adaptive_r`."""
+        return [0, *(r for r in range(1, self.sharded_count + 1) if self.sharded_count % r == 0)]
+
+    @property
     def is_postscore(self) -> bool:
         return not self.weigh_input
 
@@ -159,6 +164,9 @@ class MOELayer(ExpertLayer):
         megablocks_size: int = 0,
     ) -> Any:
         """input [..., D] -> [..., D_out], with `l_aux`. Options last for this call only."""
+        if self.skip_moe:
+            input.l_aux = None  # type: ignore[attr-defined]
+            return input if self.result_func is None else self.result_func(input)
         try:
             x = self._tokens(input, reserve_dims)
             check_int("gate_index", gate_index, -len(self.gates), len(self.gates) - 1)
@@ -173,7 +181,7 @@ class MOELayer(ExpertLayer):
                 if adaptive_r is None
                 else options.slice_mode_of(f"adaptive:{adaptive_r}")
             )
-            if not isinstance(self.experts, FusedExpertsNetwork):
+            if not (isinstance(self.experts, FusedExpertsNetwork) and takes_tokens(self.experts)):
                 mode = "data"  # The others compute with whole experts.
             check_call_options(chunks := min(degree, MAX_CHUNKS), mode)
             routing = self._route(gate, x, min(top_k or gate.top_k, self.num_experts))
@@ -234,7 +242,7 @@ class MOELayer(ExpertLayer):
         def run(slots: Tensor) -> Tensor:
             return self.experts(slots.unflatten(2, self._token_shape), self)
 
-        ours = isinstance(self.experts, MLP | nn.ModuleList)
+        ours = isinstance(self.experts, nn.ModuleList) or takes_tokens(self.experts)
         return super()._callee() if ours else PaddedExperts(self.experts, run)
 
     def _spread_over(self, group: ProcessGroup) -> None:

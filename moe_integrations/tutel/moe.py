@@ -6,6 +6,7 @@ from moe_integrations.tutel.dispatch import (
     fast_decode,
     fast_dispatcher,
     fast_encode,
+    get_reversed_sample_ids,
 )
 from moe_integrations.tutel.layer import MOELayer, moe_layer
 
@@ -18,6 +19,7 @@ __all__ = [
     "fast_decode",
     "fast_dispatcher",
     "fast_encode",
+    "get_reversed_sample_ids",
     "moe_layer",
     "top_k_routing",
 ]

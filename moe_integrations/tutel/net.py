@@ -43,6 +43,7 @@ __all__ = [
     "zero_scatter",
 ]
 
+TUTEL_GROUPING_CACHE: dict[Any, Any] = {}  # For programs that make Tutel's groups themselves.
 Group = ProcessGroup | None
 Collective = Callable[..., Tensor]
 

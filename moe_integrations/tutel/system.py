@@ -57,6 +57,11 @@ class Session:
     model_group: ProcessGroup | None = None
     data_group: ProcessGroup | None = None
 
+    @property
+    def local_size(self) -> int:
+        """The ranks on this host."""
+        return local_size() or 1
+
     def dist_print(self, *values: Any, **options: Any) -> None:
         if self.global_rank == 0:
             print(*values, **options)
@@ -67,12 +72,17 @@ def create_groups_from_world(
 ) -> Session:
     """Collective. Cuts the ranks into `group_count` model groups, or groups of minus that size.
 
-    `include_init` names a collective library, and sets up the process group with it.
+    `include_init` names a collective library, and sets up the process group with it. As in Tutel,
+    a process that no launcher has started gets none, which tells programs to leave DDP out.
     """
     device = None
     if include_init:
         check_choice("backend", include_init, _DEVICE_TYPES)
-        device = init_distributed(_DEVICE_TYPES[include_init]).device
+        kind = _DEVICE_TYPES[include_init]
+        if dist.is_initialized() or "RANK" in os.environ or launched_ranks()[1] > 1:
+            device = init_distributed(kind).device
+        else:
+            device = torch.device(kind, None if kind == "cpu" else 0)
     size, rank = size_of(parent_group), rank_in(parent_group)
     if group_count == 0 or size % group_count:
         raise ValueError(f"group_count is {group_count}; it must divide the {size} ranks")

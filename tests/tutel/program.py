@@ -1,7 +1,7 @@
 """A program that was written for Tutel."""
 
 PROGRAM = """
-import sys, torch, tutel.impls.fast_dispatch
+import os, sys, torch, tutel.impls.fast_dispatch
 from tutel import moe, net, system
 from tutel.experts.ffn import FusedExpertsNetwork
 from tutel.gates.cosine_top import CosineTopKGate
@@ -14,5 +14,7 @@ assert isinstance(layer, MOELayer) and isinstance(layer.experts, FusedExpertsNet
 layer(torch.ones(3, 4)).sum().backward()
 session.dist_print("experts:", layer.num_global_experts, *sys.argv[1:])
 net.barrier()
-torch.distributed.destroy_process_group()
+assert torch.distributed.is_initialized() == ("RANK" in os.environ)
+if session.is_distributed:
+    torch.distributed.destroy_process_group()
 """
