@@ -82,7 +82,7 @@ def create_groups_from_world(
         if dist.is_initialized() or "RANK" in os.environ or launched_ranks()[1] > 1:
             device = init_distributed(kind).device
         else:
-            device = torch.device(kind, None if kind == "cpu" else 0)
+            device = torch.device(kind if kind == "cpu" else f"{kind}:0")
     size, rank = size_of(parent_group), rank_in(parent_group)
     if group_count == 0 or size % group_count:
         raise ValueError(f"group_count is {group_count}; it must divide the {size} ranks")

@@ -43,15 +43,22 @@ def test_it_stops_resumes_and_goes_from_text_to_bleu_on_two_ranks(fairseq, text,
     command += ["trainer.max_epochs=900", "trainer.flags=[--log-interval,1,--save-interval,999]"]
     advice = interrupted(*command, f'output_dir="{folder}"').partition("the same command with ")[2]
     step = load(folder / "checkpoints")["optimizer_history"][-1]["num_updates"]
-    output = launch(*map(Path, command), advice, f"trainer.max_steps={step + 1}")
+    output = launch(*map(Path, command), advice, f"trainer.max_steps={step + 3}")
     assert "From up to lo: 60 pairs" in output
-    assert re.findall(r"^step (\d+)", output, re.M) == [str(step + 1)]
+    assert re.findall(r"^step (\d+)", output, re.M) == [str(step + n) for n in (1, 2, 3)]
     summary = json.loads((folder / "summary.json").read_text())
-    assert (summary["steps"], summary["world_size"]) == (step + 1, 2)
+    assert (summary["steps"], summary["world_size"]) == (step + 3, 2)
     assert 0 <= summary["bleu"] <= 100
     assert 0 < summary["val_loss"] < 20
     record = json.loads((folder / "record.json").read_text())
-    assert record["validation"][-1] == [step + 1, summary["val_loss"]]
+    assert record["validation"][-1] == [step + 3, summary["val_loss"]]
+    assert record["layers"] == ["encoder.layers.0.moe_layer", "decoder.layers.0.moe_layer"]
+    for window in record["windows"]:  # Each target token takes two of the decoder's experts.
+        assert sum(window["counts"][1]) == sum(window["by_rank"][1]) == 2 * window["tokens"]
+    assert record["windows"]
+    assert record["expert_parallel"] == 2
+    cli.main(["report", str(folder), "--output", str(page := tmp_path / "report.html")])
+    assert "Load by rank over time" in page.read_text("utf-8")
     assert (folder / "translations.txt").read_text().count("\n") == 4
     experts = load(folder / "checkpoints" / "last.ckpt")["model"]
     assert experts["decoder.layers.0.moe_layer.experts.w_in"].shape == (4, 8, 16)

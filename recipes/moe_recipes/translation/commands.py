@@ -20,6 +20,7 @@ from moe_recipes.signals import (
 LAST = "checkpoints/checkpoint_last.pt"
 _TRAIN = "from moe_recipes.translation.stoppable import main; main()"
 _FIGURES = re.compile(r"\| (train_inner|train|valid) \| (\{.*\})")
+_ROUTING = re.compile(r"\| routing \| (\{.*\})")
 # Or glibc hands each step's logits back to the system, and the page faults cost a sixth of a step.
 _KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
 
@@ -70,6 +71,11 @@ def logged_figures(folder: Path) -> list[dict[str, float]]:
     logged = _FIGURES.findall((folder / "train.log").read_text("utf-8"))
     epochs = [json.loads(figures) for kind, figures in logged if kind != "train_inner"]
     return [{key: float(value) for key, value in epoch.items()} for epoch in epochs]
+
+
+def logged_routing(folder: Path) -> list[dict[str, Any]]:
+    """What `RoutingCounts` has logged for each epoch."""
+    return list(map(json.loads, _ROUTING.findall((folder / "train.log").read_text("utf-8"))))
 
 
 def _show(kind: str, figures: dict[str, Any]) -> None:

@@ -15,7 +15,7 @@ from moe_integrations.checkpoint.archives import check_archive
 from moe_integrations.checkpoint.location import Location
 from moe_recipes.files import replacing, write_text, writing
 from moe_recipes.folder import check_folder, claim_folder, outputs_in
-from moe_recipes.translation.commands import LAST, logged_figures, run_fairseq
+from moe_recipes.translation.commands import LAST, logged_figures, logged_routing, run_fairseq
 from moe_recipes.translation.config import TranslationConfig
 from moe_recipes.translation.corpus import Pairs, read_corpus
 from moe_recipes.translation.pieces import MOST_PIECES, learn_pieces, write_pieces
@@ -64,7 +64,7 @@ def _train_and_score(
     (last := folder / "checkpoints" / "last.ckpt").unlink(missing_ok=True)
     last.hardlink_to(folder / LAST)
 
-    record_of(logged).write(folder)
+    record_of(logged, logged_routing(folder)).write(folder)
     figures = {key: value for line in logged for key, value in line.items()}  # The last of each.
     translations = _translate(folder)
     bleu = sacrebleu.corpus_bleu(translations, [[reference for _, reference in splits["test"]]])

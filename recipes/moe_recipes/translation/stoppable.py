@@ -1,8 +1,10 @@
 """fairseq-train, except that after Ctrl-C or SIGTERM it finishes its step, saves and stops.
 
-It also stops, before it saves, at a validation loss that is not finite.
+It also stops, before it saves, at a validation loss that is not finite, and logs each epoch's
+routing.
 """
 
+import json
 import math
 import multiprocessing
 import os
@@ -15,9 +17,18 @@ import torch.distributed as dist
 from fairseq_cli import train
 
 from moe_recipes.signals import END_AT_ONCE, handling_stop_signals
+from moe_recipes.translation.routing import RoutingCounts
 
 _stock_main, _stock_validate_and_save = train.main, train.validate_and_save
-_stock_validate = train.validate
+_stock_train, _stock_validate = train.train, train.validate
+
+
+def _train_epoch(cfg: Any, trainer: Any, *arguments: Any) -> Any:
+    counts = RoutingCounts(trainer.get_model())
+    with trainer.get_criterion().register_forward_hook(counts):
+        result = _stock_train(cfg, trainer, *arguments)
+    train.logger.info("| routing | %s", json.dumps(counts.figures(trainer.get_num_updates())))
+    return result
 
 
 def _validate(*arguments: Any) -> Any:
@@ -39,7 +50,8 @@ def run_rank(cfg: Any) -> None:
             cfg.optimization.max_update = trainer.get_num_updates()
         return _stock_validate_and_save(cfg, trainer, *arguments)
 
-    train.validate, train.validate_and_save = _validate, validate_and_save
+    train.train, train.validate = _train_epoch, _validate
+    train.validate_and_save = validate_and_save
     with handling_stop_signals(signals.append):
         _stock_main(cfg)
 
