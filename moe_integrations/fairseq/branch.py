@@ -10,20 +10,15 @@ from typing import Any
 
 import torch
 from fairseq.dataclass.configs import FairseqConfig
+from fairseq.models import MODEL_DATACLASS_REGISTRY
 from fairseq.registry import REGISTRIES
 from fairseq.tasks import TASK_DATACLASS_REGISTRY
 from torch import Tensor
 
+from moe_integrations.fairseq.blocks import EXPERT_NAMES
 from moe_integrations.fairseq.compat import load_plain_data
-from moe_integrations.fairseq.models import LanguageModelConfig
 
 _EXPERT = re.compile(r"(?P<layer>.*\.moe_layer\.experts)\.(?P<index>\d+)\.(?P<name>.*)")
-_NAMES = {
-    "fc1.weight": "w_in",
-    "fc1.bias": "bias_in",
-    "fc2.weight": "w_out",
-    "fc2.bias": "bias_out",
-}
 # What the branch did with no flag for it, or with none given.
 _ITS_RULES = {
     "moe_capacity_factor": 1.0,
@@ -66,9 +61,10 @@ def _stacked_experts(stem: str, total: int) -> dict[str, Tensor]:
     rank = 0
     while min(map(len, found.values()), default=0) < total:
         for key, tensor in _read(file := f"{stem}-rank-{rank}.pt")["model"].items():
-            if not (match := _EXPERT.fullmatch(key)) or match["name"] not in _NAMES:
+            if not (match := _EXPERT.fullmatch(key)) or match["name"] not in EXPERT_NAMES:
                 raise ValueError(f"{file!r} holds {key!r}, which is no part of a plain expert")
-            found[f"{match['layer']}.{_NAMES[match['name']]}"][rank, int(match["index"])] = tensor
+            name = f"{match['layer']}.{EXPERT_NAMES[match['name']]}"
+            found[name][rank, int(match["index"])] = tensor
         rank += 1
     return {key: torch.stack([held[e] for e in sorted(held)]) for key, held in found.items()}
 
@@ -82,7 +78,8 @@ def _our_config(cfg: dict[str, Any], translates: bool) -> dict[str, Any]:
     if translates:
         names = {"_name": "transformer_moe", "arch": "transformer_moe"}
         return ours | {"model": argparse.Namespace(**model | names)}
-    return ours | {"model": _only(LanguageModelConfig, model) | {"_name": "transformer_lm_moe"}}
+    name = "transformer_lm_moe"
+    return ours | {"model": _only(MODEL_DATACLASS_REGISTRY[name], model) | {"_name": name}}
 
 
 def _known(group: str, node: Any) -> Any:

@@ -88,8 +88,12 @@ def load_own_moments(trainer: Trainer, _: object, stock: Stock, full: Any, *over
 
 
 def load_own_average(ema: EMA, stock: Stock, state_dict: Any = None) -> None:
-    sparse = state_dict and moe_layers(ema.model)
-    stock(own_state_dict(ema.model, state_dict) if sparse else state_dict)
+    if not (state_dict and moe_layers(ema.model)):
+        stock(state_dict)
+    elif all(name in state_dict for name, _ in ema.model.named_parameters()):
+        stock(own_state_dict(ema.model, state_dict))
+    else:  # It is a dense model's, which `ema.model` has just upcycled.
+        stock(None)
 
 
 def build_ema(trainer: Trainer, stock: Stock) -> None:

@@ -21,6 +21,10 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def layer_numbers(text: object) -> list[int]:
+    return sorted(map(int, re.findall(r"\d+", str(text))))
+
+
 def option(default: Any, help: str, most: float = math.inf) -> Any:
     return field(default=default, metadata={"help": help, "most": most})
 
@@ -72,6 +76,8 @@ class MoEConfig(_LayoutFlags):
     record_a2a_perf_stats: bool = option(False, "log the host's time in the exchange")
     dummy_a2a: bool = option(False, "refused, since it trains wrong weights")
 
+    encoder_moe_layers: Optional[str] = option(None, "such as 0,3, in place of a frequency")  # noqa: UP045
+    decoder_moe_layers: Optional[str] = option(None, "the same for the decoder")  # noqa: UP045
     moe_top_k: int = option(2, "experts for a token")
     moe_capacity_factor: float = option(0.0, "0 is dropless")
     moe_activation: str = _choice("the experts' activation", "dense", *ACTIVATIONS)
@@ -107,6 +113,35 @@ class MoEConfig(_LayoutFlags):
             return 2
         return max(self.moe_freq or 0, getattr(self, f"{side}_moe_freq"))
 
+    def listed(self, side: str) -> list[int] | None:
+        """The layers that --SIDE-moe-layers names, if it is given."""
+        text = getattr(self, f"{side}_moe_layers")
+        return None if text is None else layer_numbers(text)
+
+    def has(self, side: str, index: int) -> bool:
+        """Whether that layer, counted from 0, is an MoE."""
+        if (listed := self.listed(side)) is not None:
+            return index in listed
+        return self.frequency(side) > 0 and (index + 1) % self.frequency(side) == 0
+
+    def unlike_dense(self) -> list[str]:
+        """The given flags with which equal experts do not give the output of one of them."""
+        flags = {
+            "--moe-top-k 1": self.top_k == 1,
+            "--moe-activation": self.moe_activation != "dense",
+            "--moe-capacity-factor": self.moe_capacity_factor,
+            "--moe-eval-capacity-token-fraction": self.moe_eval_capacity_token_fraction,
+            "--moe-router-choice expert_choice": self.moe_router_choice == "expert_choice",
+            "--moe-router-scale": self.moe_router_scale != 1,
+            "--moe-eom": self.moe_eom,
+            "--moe-fom": self.moe_fom,
+            "--moe-normalize-gate-prob-before-dropping": (
+                self.moe_normalize_gate_prob_before_dropping
+                and self.moe_second_expert_policy == "random"
+            ),
+        }
+        return list(filter(flags.get, flags))
+
 
 def read_config(args: Any) -> MoEConfig:
     """The checked flags of a model's namespace, dataclass or Hydra node."""
@@ -135,6 +170,8 @@ def read_config(args: Any) -> MoEConfig:
 def _check_value(name: str, value: Any, rules: Any) -> None:
     if "among" in rules and value not in rules["among"]:
         raise Refused(f"{name} is {value!r}; it must be one of {', '.join(rules['among'])}")
+    if name.endswith("-layers") and not re.fullmatch(r"[\d,]*", str(value or "")):
+        raise Refused(f"{name} is {value!r}; it must be numbers with commas, such as 0,3")
     if type(value) in (int, float) and not (0 <= value <= rules["most"] and math.isfinite(value)):
         wanted = "finite and at least 0" if rules["most"] == math.inf else "from 0 to 1"
         raise Refused(f"{name} is {value}; it must be {wanted}")
@@ -142,6 +179,8 @@ def _check_value(name: str, value: Any, rules: Any) -> None:
 
 def _check_combinations(config: MoEConfig) -> None:
     plain_top_2 = config.top_k == 2 and config.moe_router_choice == "top_k"
+    listed = config.listed("decoder")
+    in_decoder = config.frequency("decoder") if listed is None else listed
     faults = {
         "--dummy-a2a trains wrong weights; time the exchange with --record-a2a-perf-stats": (
             config.dummy_a2a
@@ -163,7 +202,7 @@ def _check_combinations(config: MoEConfig) -> None:
             and config.moe_router_choice != "group_limited"
         ),
         "--moe-router-choice expert_choice is not causal; use it with --encoder-moe-freq alone": (
-            config.moe_router_choice == "expert_choice" and config.frequency("decoder") > 0
+            config.moe_router_choice == "expert_choice" and in_decoder
         ),
         "--moe-gate-loss-transform neg_log cannot be used with --moe-z-loss-wt": (
             config.moe_gate_loss_transform == "neg_log" and config.moe_z_loss_wt > 0

@@ -13,21 +13,21 @@ from fairseq.logging import metrics
 from torch import Tensor, nn
 
 from moe_integrations._patching import Stock
-from moe_integrations._toolkit.layers import add_aux_loss, routing_stats
+from moe_integrations._toolkit.layers import add_aux_loss, last_aux_loss, routing_stats
 from moe_integrations._toolkit.ranks import sum_over_ranks
-from moe_integrations.fairseq.layer import MoELayer, moe_layers
+from moe_integrations.fairseq.layer import MoELayer, config_of, moe_layers
 
 Outputs = list[dict[str, Any]]
 
 
 def call_with_aux_loss(_: object, stock: Stock, *args: Any, **kwargs: Any) -> Any:
     model: Any = args[0] if args else kwargs.get("model")
-    if not (layers := moe_layers(model)):
+    if not moe_layers(model):
         return stock(*args, **kwargs)
     loss, sample_size, logging_output = stock(*args, **kwargs)
     if torch.is_grad_enabled():
         loss = loss + _summed_aux_loss(model, sample_size, loss.device)
-    return loss, sample_size, logging_output | _batch_sums(layers, sample_size)
+    return loss, sample_size, logging_output | _batch_sums(model, sample_size)
 
 
 def _summed_aux_loss(model: nn.Module, sample_size: Any, device: torch.device) -> Tensor:
@@ -35,9 +35,9 @@ def _summed_aux_loss(model: nn.Module, sample_size: Any, device: torch.device) -
 
     The auxiliary loss is one of all ranks, so each weighs it by the mean sample size.
     """
-    layer = moe_layers(model)[0]
-    aux, weight = add_aux_loss(model, torch.zeros((), device=device)), layer.config.moe_gate_loss_wt
-    if weight and layer.config.moe_gate_loss_transform == "neg_log":
+    layer, config = moe_layers(model)[0], config_of(model)
+    aux, weight = add_aux_loss(model, torch.zeros((), device=device)), config.moe_gate_loss_wt
+    if weight and config.moe_gate_loss_transform == "neg_log":
         aux = -weight * (aux / weight).clamp(min=1e-20).log()
     size = torch.as_tensor(sample_size, device=device).float() * (not layer.idle)
     if layer.placement is not None:
@@ -71,6 +71,7 @@ class MoELabelSmoothedCrossEntropyCriterion(smoothed.LabelSmoothedCrossEntropyCr
 
 # The `moe` branch's log keys. A batch gives sums, which fairseq adds up over the ranks.
 
+_SUMS = ("moe_size", "moe_losses", "moe_batches", "moe_choices", "moe_exchange_ms")
 _BY_CHOICE = (
     "overflow_expert{}",
     "expert{}_balance_top",
@@ -79,29 +80,30 @@ _BY_CHOICE = (
 )
 
 
-def _batch_sums(layers: list[MoELayer], sample_size: Any) -> dict[str, Any]:
+def _batch_sums(model: nn.Module, sample_size: Any) -> dict[str, Any]:
     """Entries for a criterion's logging output, about this rank's last batch."""
-    config = layers[0].config
+    layers, config = moe_layers(model), config_of(model)
+    ours = [layer for layer in layers if isinstance(layer, MoELayer)]
     stats = [routing_stats(layer).get("") for layer in layers]  # LayerDrop may have skipped some.
     if not (seen := [entry for entry in stats if entry is not None]):
         return {}
     gate = torch.stack([entry["losses"]["balance"] for entry in seen]).sum()
     if config.moe_gate_loss_combine_method == "average":
         gate = gate / len(layers)
+    auxiliary: Any = last_aux_loss(model)
     if config.moe_gate_loss_transform == "neg_log":
         gate = -gate.clamp(min=1e-20).log()
-    z = sum(entry["losses"].get("z", 0) for entry in seen)
+        auxiliary = config.moe_gate_loss_wt * gate
     entropy = torch.stack([entry["entropy"] for entry in seen]).mean()
-    auxiliary = config.moe_gate_loss_wt * gate + config.moe_z_loss_wt * z
     sums = {
         "moe_size": sample_size,
         "moe_losses": torch.stack([auxiliary, gate, entropy]) * sample_size,
         "moe_batches": 1,
     }
-    if choices := [layer.choices for layer in layers if layer.choices is not None]:
+    if choices := [layer.choices for layer in ours if layer.choices is not None]:
         sums["moe_choices"] = _by_choice(*torch.stack(choices).double().unbind(1))
     if config.record_a2a_perf_stats:
-        sums["moe_exchange_ms"] = 1e3 * sum(one.exchange_seconds for one in layers) / len(layers)
+        sums["moe_exchange_ms"] = 1e3 * sum(one.exchange_seconds for one in ours) / len(ours)
     return sums
 
 
@@ -118,7 +120,10 @@ def _total(outputs: Outputs, key: str) -> Any:
 
 
 def log_routing(_: object, stock: Stock, outputs: Outputs, criterion: Any) -> None:
-    stock(outputs, criterion)
+    if isinstance(criterion, MoECrossEntropyCriterion | MoELabelSmoothedCrossEntropyCriterion):
+        stock(outputs, criterion)
+    else:  # wav2vec's logs each entry that it does not know as a number.
+        stock([{k: v for k, v in one.items() if k not in _SUMS} for one in outputs], criterion)
     size, batches = _total(outputs, "moe_size"), _total(outputs, "moe_batches")
     if not size:
         return

@@ -141,9 +141,15 @@ def _router(config: MoEConfig, dim: int) -> Router:
     )
 
 
-def moe_layers(model: object) -> list[MoELayer]:
-    """The layers of a model, wrapped or not. Some criteria are given a stand-in for one."""
-    return list(layers_in(model, MoELayer).values()) if isinstance(model, nn.Module) else []
+def moe_layers(model: object) -> list[MoE]:
+    """Ours and a user's own, in a model that may be wrapped. Some criteria get a stand-in."""
+    return list(layers_in(model, MoE).values()) if isinstance(model, nn.Module) else []
+
+
+def config_of(model: nn.Module) -> MoEConfig:
+    """The flags of the model's layers. A user's own `MoE` has the defaults."""
+    ours = (layer.config for layer in moe_layers(model) if isinstance(layer, MoELayer))
+    return next(ours, None) or MoEConfig()
 
 
 def tag_experts(model: nn.Module) -> None:

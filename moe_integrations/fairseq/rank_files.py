@@ -23,15 +23,14 @@ from moe_integrations._toolkit.training import held_experts
 from moe_integrations.fairseq.checkpoints import KEY, own_state, read_one_file, trained
 from moe_integrations.fairseq.compat import load_plain_data
 from moe_integrations.fairseq.config import Refused
-from moe_integrations.fairseq.layer import moe_layers
+from moe_integrations.fairseq.layer import config_of, moe_layers
 from moe_integrations.fairseq.training import is_sharded
 
 _RANK = re.compile(r"-rank-\d+(?=\.pt$)")
 
 
 def are_wanted(trainer: Trainer) -> bool:
-    layers = moe_layers(trainer.get_model())
-    return is_sharded(trainer) and layers[0].config.moe_per_rank_checkpoints
+    return is_sharded(trainer) and config_of(trainer.get_model()).moe_per_rank_checkpoints
 
 
 def own_file_state(trainer: Trainer) -> dict[str, Any]:

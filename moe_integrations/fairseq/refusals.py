@@ -1,18 +1,22 @@
 """Flags that cannot give the right answer with experts stop a run at its start, with one line."""
 
 import contextlib
+import dataclasses
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from fairseq import models, utils
+from fairseq.tasks.multilingual_translation import MultilingualTranslationTask
+from omegaconf import DictConfig
 from torch.multiprocessing import ProcessRaisedException
 
-from moe_integrations.fairseq.config import Refused, read_config
-from moe_integrations.fairseq.models import WithExperts
+from moe_integrations.fairseq.config import MoEConfig, Refused, read_config
+from moe_integrations.fairseq.models import WITH_EXPERTS, WithExperts
 from moe_integrations.fairseq.optimizers import ONE_BIT_OPTIMIZERS
 
+OTHER_DDP_BACKENDS = ("fully_sharded", "slowmo")
 _NOT_ELEMENT_WISE = ("adafactor", "composite", "cpu_adam", "lamb")
 
 
@@ -20,7 +24,7 @@ def _other_parallelism(cfg: Any) -> dict[str, Any]:
     """Whether each such flag is given."""
     ranks = cfg.distributed_training
     return {
-        f"--ddp-backend {ranks.ddp_backend}": ranks.ddp_backend in ("fully_sharded", "slowmo"),
+        f"--ddp-backend {ranks.ddp_backend}": ranks.ddp_backend in OTHER_DDP_BACKENDS,
         "--use-bmuf": cfg.optimization.use_bmuf,
         f"--zero-sharding {ranks.zero_sharding}": ranks.zero_sharding != "none",
         "--model-parallel-size": cfg.common.model_parallel_size > 1,
@@ -42,6 +46,7 @@ def check_for_experts(cfg: Any) -> None:
         # Ranks would drop different layers, and wait for each other.
         "--encoder-layerdrop": utils.safe_getattr(cfg.model, "encoder_layerdrop"),
         "--decoder-layerdrop": utils.safe_getattr(cfg.model, "decoder_layerdrop"),
+        "--layerdrop": utils.safe_getattr(cfg.model, "layerdrop"),
         # Its step or its state would depend on which experts a rank holds.
         f"--optimizer {optimizer}": optimizer in _NOT_ELEMENT_WISE,
     }
@@ -57,6 +62,35 @@ def _check_for_compression(cfg: Any) -> None:
         "--moe-per-rank-checkpoints": utils.safe_getattr(cfg.model, "moe_per_rank_checkpoints"),
     }
     _refuse(_other_parallelism(cfg) | others, "does not work with a 1-bit optimizer")
+
+
+def check_task(cfg: Any, task: Any) -> None:
+    """This one calls each language pair's model directly, so torch's DDP would average nothing."""
+    ranks = cfg.distributed_training
+    averaged = ranks.distributed_world_size == 1 or ranks.ddp_backend not in ("c10d", "pytorch_ddp")
+    averaged = averaged or utils.safe_getattr(cfg.optimizer, "_name") in ONE_BIT_OPTIMIZERS
+    if isinstance(task, MultilingualTranslationTask) and not averaged:
+        raise Refused("on several ranks, multilingual_translation needs --ddp-backend legacy_ddp")
+
+
+def how_to_get_experts(option: str, arch: str) -> str:
+    """`option` is how the command names its architecture."""
+    if arch in WITH_EXPERTS:
+        return f"{option}{arch} has no experts; give {option}{WITH_EXPERTS[arch]}"
+    model = models.ARCH_MODEL_NAME_REGISTRY.get(arch, arch)
+    return (
+        f"{option}{arch} has no experts; if it is built from fairseq's transformer layers, call "
+        f"moe_integrations.fairseq.register_moe({model!r}) in a --user-dir"
+    )
+
+
+def check_takes_our_keys(node: DictConfig) -> None:
+    """Under Hydra, most of fairseq's models ignore a key that they do not know."""
+    name = node.get("_name")
+    model = models.ARCH_MODEL_REGISTRY.get(name) or models.MODEL_REGISTRY.get(name, object)
+    ours = {entry.name for entry in dataclasses.fields(MoEConfig)} - {"_name"}
+    if model.__module__.startswith("fairseq.") and not ours.isdisjoint(node):
+        raise Refused(how_to_get_experts("model._name=", name))
 
 
 def check_command(cfg: Any) -> None:

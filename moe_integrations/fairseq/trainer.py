@@ -17,9 +17,18 @@ from fairseq.trainer import Trainer
 
 from moe_integrations._patching import Around, Stock, patch
 from moe_integrations._toolkit.layers import end_balance_step
-from moe_integrations.fairseq import checkpoints, compat, criteria, rank_files, refusals, training
+from moe_integrations.fairseq import (
+    checkpoints,
+    compat,
+    criteria,
+    evaluation,
+    rank_files,
+    refusals,
+    training,
+)
 from moe_integrations.fairseq.checkpoints import has_our_state, has_state_on_all_ranks
-from moe_integrations.fairseq.layer import moe_layers
+from moe_integrations.fairseq.config import Refused
+from moe_integrations.fairseq.layer import moe_layers, tag_experts
 from moe_integrations.fairseq.training import compresses, is_sharded
 
 # Starting the ranks, and setting up
@@ -28,12 +37,21 @@ from moe_integrations.fairseq.training import compresses, is_sharded
 def _call_main(stock: Stock, cfg: Any, main: Stock, **kwargs: Any) -> None:
     with refusals.in_one_line():
         refusals.check_command(cfg)
+        ranks = cfg.distributed_training
+        if ranks.distributed_world_size > 1 or compat.has_launcher(ranks):
+            main = evaluation.for_ranks(main)
         compat.start_ranks(stock, cfg, main, **kwargs)
+
+
+def _build_model(stock: Stock, *args: Any, **kwargs: Any) -> Any:
+    tag_experts(model := stock(*args, **kwargs))
+    return model
 
 
 def _init(
     _: Trainer, stock: Stock, cfg: Any, task: Any, model: Any, *args: Any, **kwargs: Any
 ) -> None:
+    refusals.check_task(cfg, task)
     if moe_layers(model):
         refusals.check_for_experts(cfg)
         cfg.common.fp16_no_flatten_grads = True  # In a flat copy, experts could not be told apart.
@@ -53,7 +71,9 @@ def _build_optimizer(trainer: Trainer, stock: Stock) -> None:
 
 
 patch(distributed_utils, call_main=Around(_call_main))
-patch(models, DistributedFairseqModel=Around(training.wrap_in_ddp))
+patch(
+    models, build_model=Around(_build_model), DistributedFairseqModel=Around(training.wrap_in_ddp)
+)
 patch(
     Trainer,
     __init__=Around(_init),
@@ -112,7 +132,12 @@ def _load_checkpoint(
     trainer: Trainer, stock: Stock, filename: str, *args: Any, **kwargs: Any
 ) -> Any:
     with rank_files.reading_own_file(trainer, filename) as file:
-        extra_state = stock(file, *args, **kwargs)
+        try:
+            extra_state = stock(file, *args, **kwargs)
+        except Exception as error:  # fairseq replaces the reason with "Cannot load".
+            if isinstance(error.__context__, Refused):
+                raise Refused(f"{filename!r}: {error.__context__}") from None
+            raise
     checkpoints.resume_at_the_same_batch(trainer, extra_state)
     return extra_state
 
@@ -122,7 +147,6 @@ patch(
     save_checkpoint=Around(_save_checkpoint),
     load_checkpoint=Around(rank_files.resume_from_the_later_kind),
     load_checkpoint_to_cpu=rank_files.read_and_join,
-    load_model_ensemble_and_task=Around(training.load_for_evaluation),
 )
 patch(
     Trainer,

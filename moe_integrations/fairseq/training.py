@@ -24,7 +24,7 @@ from moe_integrations._toolkit.training import (
     shard_experts,
 )
 from moe_integrations.fairseq.config import MoEConfig, Refused
-from moe_integrations.fairseq.layer import moe_layers, tag_experts
+from moe_integrations.fairseq.layer import config_of, moe_layers, tag_experts
 from moe_integrations.fairseq.optimizers import ONE_BIT_OPTIMIZERS
 
 
@@ -48,7 +48,7 @@ def _experts_among(parameters: Iterable[Tensor]) -> list[Any]:
 
 def shard(model: nn.Module) -> None:
     """Collective. Spreads the experts over the ranks, as the flags say."""
-    config = moe_layers(model)[0].config
+    config = config_of(model)
     try:
         if size_of(None) > 1:
             _spread(model, config)
@@ -72,7 +72,7 @@ def _spread(model: nn.Module, config: MoEConfig) -> None:
 def rebalance_if_due(trainer: Trainer) -> None:
     """Collective. fairseq's fp32 copies, of the weights and of their average, move too."""
     model = trainer.get_model()
-    every = moe_layers(model)[0].config.moe_rebalance_every
+    every = config_of(model).moe_rebalance_every
     if not every or trainer.get_num_updates() % every:
         return
     weights = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -143,12 +143,3 @@ def valid_step(trainer: Trainer, stock: Stock, sample: Any, raise_oom: bool = Fa
 
     with patch(trainer.task, valid_step=Around(served)):
         return stock(sample, raise_oom=True)
-
-
-def load_for_evaluation(stock: Stock, *args: Any, **kwargs: Any) -> Any:
-    """`fairseq-validate` gives a rank with no data left an empty batch, which the task skips."""
-    models, cfg, task = stock(*args, **kwargs)
-    if any(map(moe_layers, models)):
-        step = task.valid_step
-        patch(task, valid_step=lambda batch, *a, **k: step(batch, *a, **k) if batch else (0, 0, {}))
-    return models, cfg, task

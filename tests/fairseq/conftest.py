@@ -31,7 +31,7 @@ def text(tmp_path_factory):
     return folder
 
 
-def _preprocess(text, folder, suffix, flags):
+def preprocess(text, folder, suffix, flags):
     prefixes = [f"--{split}pref {text}/{split}{suffix}" for split in SENTENCES]
     run("preprocess", *prefixes, "--destdir", folder, flags)
     return folder
@@ -39,12 +39,12 @@ def _preprocess(text, folder, suffix, flags):
 
 @pytest.fixture(scope="session")
 def pairs(fairseq, text, tmp_path_factory):
-    return _preprocess(text, tmp_path_factory.mktemp("pairs"), "", "-s lo -t up")
+    return preprocess(text, tmp_path_factory.mktemp("pairs"), "", "-s lo -t up")
 
 
 @pytest.fixture(scope="session")
 def sentences(fairseq, text, tmp_path_factory):
-    return _preprocess(text, tmp_path_factory.mktemp("sentences"), ".lo", "--only-source")
+    return preprocess(text, tmp_path_factory.mktemp("sentences"), ".lo", "--only-source")
 
 
 @pytest.fixture(scope="session")

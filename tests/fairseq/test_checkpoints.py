@@ -1,13 +1,24 @@
 """A checkpoint is one ordinary file, or one a rank, and neither knows its layout."""
 
 import argparse
+import pickle
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
 
-from tests.fairseq.commands import LM, MOE, assert_same_weights, call, load, run, translations
+from tests.fairseq.commands import (
+    DENSE,
+    LM,
+    MOE,
+    assert_same_weights,
+    call,
+    load,
+    logged,
+    run,
+    translations,
+)
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 STATE = "--momentum 0.9 --lr 0.1 --store-ema --ema-fp32 --ema-decay 0.5 --max-epoch 2"
@@ -226,3 +237,81 @@ def test_the_branchs_language_model_converts(sentences, tmp_path):
     ours, theirs = (run(*evaluate, tmp_path / name) for name in ("new.pt", "checkpoint_last.pt"))
     assert ours.rpartition("Loss")[2] == theirs.rpartition("Loss")[2] != ours
     assert "from-fairseq" in run(*evaluate, tmp_path / "old-rank-0.pt", fails=True).splitlines()[-1]
+
+
+@pytest.fixture(scope="module")
+def dense(pairs, tmp_path_factory):
+    """A checkpoint, and its validation loss."""
+    folder = tmp_path_factory.mktemp("dense")
+    output = run("train", pairs, DENSE, STATE, "--save-dir", folder)
+    return folder / "checkpoint_last.pt", logged(output, "valid")["loss"]
+
+
+@pytest.mark.slow_except("2-")
+@pytest.mark.parametrize(
+    ("ranks", "flags"),
+    [(2, ""), (1, f"{STATE} --moe-shared-ffn-dim 4"), (2, "--moe-expert-slices 2 --moe-freq 1")],
+)
+def test_an_upcycled_model_starts_at_the_dense_loss(dense, pairs, tmp_path, ranks, flags):
+    path, loss = dense
+    start = "--lr 1e-30 --max-update 1 --finetune-from-model", path, "--save-dir", tmp_path
+    output = run("train", pairs, MOE, flags, *start, ranks=ranks)
+    assert logged(output, "valid")["loss"] == loss
+    assert "WARNING" not in output
+    before, after = load(path), load(tmp_path)
+    tables = [(before["model"], after["model"])]
+    tables += (
+        [(before["extra_state"]["ema"], after["extra_state"]["ema"])] if "ema" in flags else []
+    )
+    for theirs, ours in tables:
+        expected = theirs["decoder.layers.1.fc2.weight"].expand(4, -1, -1)
+        actual = ours["decoder.layers.1.moe_layer.experts.w_out"]
+        # The average has taken one step, half way to the weights.
+        step = before["model"]["decoder.layers.1.fc2.weight"] - expected
+        torch.testing.assert_close(actual, expected + step / 2)
+
+
+@pytest.mark.slow
+def test_upcycling_says_what_changes_the_dense_function(dense, pairs, tmp_path):
+    command = "train", pairs, MOE, "--max-update 1 --no-save --finetune-from-model", dense[0]
+    command += "--save-dir", tmp_path
+    assert "with --moe-top-k 1, decoder.layers.1 may not" in run(*command, "--moe-top1-expert")
+    refusal = run(*command, "--moe-expert-ffn-dim 6", fails=True).splitlines()[-1]
+    assert "the experts need its width, 24" in refusal
+
+
+def _load_as_a_script_does(path):
+    return torch.load(path, map_location="cpu")["cfg"]["model"].arch
+
+
+def test_fairseqs_scripts_can_unpickle_a_checkpoint(trained):
+    assert call(_load_as_a_script_does, trained("")[0] / "checkpoint_last.pt") == "transformer_moe"
+
+
+@pytest.mark.slow
+def test_pruned_layers_keep_their_experts_also_in_the_next_checkpoint(trained, pairs, tmp_path):
+    deep = "--encoder-layers 4 --max-update 1"
+    original = trained(deep)[0] / "checkpoint_last.pt"
+    keep = "--encoder-layers-to-keep 1,2,3 --decoder-layers-to-keep 0 --lr 1e-30 --save-dir"
+    run("train", pairs, MOE, deep, keep, tmp_path, "--finetune-from-model", original, ranks=2)
+    before, after = load(original)["model"], load(tmp_path)["model"]
+    name = "encoder.layers.{}.moe_layer.experts.w_in".format
+    assert [key for key in after if "w_in" in key] == [name(0), name(2)]
+    torch.testing.assert_close([after[name(i)] for i in (0, 2)], [before[name(i)] for i in (1, 3)])
+    pruning = "{'encoder_layers_to_keep': '1,2,3', 'decoder_layers_to_keep': '0'}"
+    saved = run("generate", pairs, GENERATE, tmp_path / "checkpoint_last.pt")
+    pruned = run("generate", pairs, GENERATE, original, f'--model-overrides "{pruning}"')
+    assert translations(saved) == translations(pruned) != []
+
+
+def _copied_model_keeps_its_experts(path):
+    from fairseq.checkpoint_utils import load_model_ensemble
+
+    (model,), _ = load_model_ensemble([str(path)])
+    tokens = torch.tensor([[4, 5, 2]])
+    copied = pickle.loads(pickle.dumps(model.decoder.eval()))
+    return torch.equal(copied(tokens)[0], model.decoder(tokens)[0])
+
+
+def test_a_model_can_be_pickled(trained):
+    assert call(_copied_model_keeps_its_experts, trained("")[0] / "checkpoint_last.pt")

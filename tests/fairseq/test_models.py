@@ -58,9 +58,7 @@ def _pretend_torch_is_a_source_build():
 
 @pytest.mark.slow
 def test_a_dense_model_gets_past_todays_libraries(pairs, tmp_path):
-    flags = (
-        f"{DENSE} --bf16 --num-batch-buckets 2 --max-tokens 40 --find-unused-parameters --save-dir"
-    )
+    flags = f"{DENSE} --bf16 --num-batch-buckets 2 --max-tokens 40 --save-dir"
     run("train", pairs, flags, tmp_path, ranks=2, before=_pretend_torch_is_a_source_build)
     assert "Loaded checkpoint" in run("train", pairs, flags, tmp_path, "--max-epoch 2", ranks=2)
     generate = "--cpu --max-len-b 3 --path", tmp_path / "checkpoint_last.pt"

@@ -135,10 +135,9 @@ def test_sqrt_world_size_scales_only_the_experts_step(trained, layout):
 
 def _record_router_inputs(folder):
     from moe_integrations.fairseq.layer import MoELayer
-    from moe_integrations.fairseq.models import DecoderBlock
 
     def record(module, arguments):
-        if isinstance(module, DecoderBlock) and hasattr(module, "moe_layer"):
+        if hasattr(module, "moe_layer"):
             torch.save(module.moe_layer.router.weight.data, folder / f"weight{os.getpid()}")
 
     def forward(layer, x, padding):
@@ -193,13 +192,14 @@ def test_eval_bleu_finishes_on_uneven_ranks_with_the_bleu_of_one(trained, pairs)
         "--eval-bleu --eval-bleu-args '{\"max_len_b\": 12}' --best-checkpoint-metric bleu "
         "--maximize-best-checkpoint-metric"
     )
-    (_, alone), (folder, together) = trained(f"{flags} --update-freq 2"), trained(flags, 2)
-    assert logged(together, "valid")["bleu"] == logged(alone, "valid")["bleu"] > 0
-    assert (folder / "checkpoint_best.pt").exists()
+    folder, output = trained(flags, 2)
     best = "--path", folder / "checkpoint_best.pt", "--batch-size 4 --log-format json"
     best += ("--task translation --required-batch-size-multiple 1",)
-    again = logged(run("validate", pairs, *best, ranks=2), "valid")
-    assert again["loss"] == pytest.approx(logged(alone, "valid")["loss"], abs=2e-3)
+    # The same weights, since over many steps Adam turns a rounding into another translation.
+    alone, together = (logged(run("validate", pairs, *best, ranks=n), "valid") for n in (1, 2))
+    for figures in (logged(output, "valid"), together):
+        assert figures["bleu"] == alone["bleu"] > 0
+        assert figures["loss"] == pytest.approx(alone["loss"], abs=2e-3)
 
 
 @pytest.mark.slow
