@@ -76,7 +76,10 @@ def refuse_shared_memory(
 
 
 def refuse_unknown_copies(
-    model: nn.Module, moving: Iterable[dict[str, Tensor]], optimizers: Sequence[Optimizer]
+    model: nn.Module,
+    moving: Iterable[dict[str, Tensor]],
+    optimizers: Sequence[Optimizer],
+    copies: Copies,
 ) -> None:
     """Raises if an optimizer seems to train its own copy of the experts.
 
@@ -86,6 +89,7 @@ def refuse_unknown_copies(
     stacks = [t for t in tensors if t.ndim > 2 and isinstance(t, nn.Parameter)]
     known = {id(p) for one in (model, *every_sharded_layer) for p in one.parameters()}
     known |= set(map(id, tensors))
+    known |= {id(copy) for own in copies.values() for copy in own}  # Of layers that stay, too.
 
     def trainers() -> list[str]:
         return [

@@ -159,7 +159,7 @@ def _carry_out(
                 for name, own in moving.items()
             }
             moves.refuse_shared_memory(moving, tensors)
-            moves.refuse_unknown_copies(model, tensors.values(), optimizers)
+            moves.refuse_unknown_copies(model, tensors.values(), optimizers, copies)
             moves.refuse_state_left_behind(t for own in tensors.values() for t in own.values())
         kinds = [{what: (t.dtype, len(t)) for what, t in own.items()} for own in tensors.values()]
         _require_same_in_exchanges(kinds, placement)
