@@ -91,10 +91,8 @@ def rebalance(
     plans: dict[str, ExpertMap] = {}
     for names in with_averages_inside(model, sharded):
         first = sharded[names[0]]
-        sources = counted if given is None else [given]
-        load = sum(
-            (own[n] for own in sources for n in names if n in own), np.zeros(first.num_experts)
-        )
+        nothing, sources = np.zeros(first.num_experts), counted if given is None else [given]
+        load = np.sum([own.get(name, nothing) for own in sources for name in names], 0)
         planned = planner.balanced(first.expert_map, load, node, first.routing_group())
         moved = int(np.not_equal(planned.owners, first.expert_map.owners).sum())
         before, after = (planner.imbalance(one, load) for one in (first.expert_map, planned))

@@ -19,6 +19,7 @@ from moe_integrations import (
     add_aux_loss,
     init_distributed,
     rebalance_experts,
+    routing_stats,
     shard_experts,
 )
 from moe_integrations.experts import planner
@@ -62,10 +63,8 @@ def plan_for_model(name: str, text: Path) -> None:
     from moe_integrations.huggingface import from_pretrained
 
     model = from_pretrained(name, dtype=torch.float32).eval()
-    tokens, part = (
-        AutoTokenizer.from_pretrained(name)(read_text(text))["input_ids"],
-        _CONTEXT * _WINDOWS,
-    )
+    tokens = AutoTokenizer.from_pretrained(name)(read_text(text))["input_ids"]
+    part = _CONTEXT * _WINDOWS
     if len(tokens) < 2 * part:
         raise ValueError(f"{str(text)!r} has {len(tokens)} tokens; it needs {2 * part}")
     first, last = (_loads(model, own) for own in (tokens[:part], tokens[-part:]))
@@ -83,16 +82,8 @@ def plan_for_model(name: str, text: Path) -> None:
 @torch.no_grad()
 def _loads(model: Any, tokens: list[int]) -> list[np.ndarray]:
     """[E] for each layer."""
-    loads = []
-
-    def count(experts: Any, arguments: tuple[Any, ...]) -> None:
-        loads.append(arguments[1].flatten().bincount(minlength=len(experts.down_proj)).numpy())
-
-    hooks = [m.register_forward_pre_hook(count) for m in model.modules() if hasattr(m, "has_gate")]
     model.base_model(torch.tensor(tokens).view(_WINDOWS, _CONTEXT))
-    for hook in hooks:
-        hook.remove()
-    return loads
+    return [stats["counts"].numpy() for stats in routing_stats(model).values()]
 
 
 def _lm_seconds(rounds: int, backend: str) -> dict[str, float]:
