@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
 import lightning.pytorch as pl
@@ -46,18 +47,22 @@ def compare(link: int | None, **options: Any) -> None:
 
 
 class _Stopwatch(pl.Callback):
-    def __init__(self) -> None:
-        self.times: list[float] = []
-        self.threads = torch.get_num_threads()
+    def __init__(self, pause: Callable[[], None]) -> None:
+        self.seconds: list[float] = []
+        self._pause, self._threads = pause, torch.get_num_threads()
 
     def on_train_start(self, *_: Any) -> None:
-        torch.set_num_threads(self.threads)  # Lightning gives a node's only rank all its cores.
+        torch.set_num_threads(self._threads)  # Lightning gives a node's only rank all its cores.
+        self._start = time.perf_counter()
 
     def on_train_batch_end(self, *_: Any) -> None:
-        self.times.append(time.perf_counter())
+        self.seconds.append(time.perf_counter() - self._start)
+        self._pause()
+        self._start = time.perf_counter()
 
 
-def step_seconds(config: LMConfig, steps: int) -> float:
+def step_seconds(config: LMConfig, steps: int, pause: Callable[[], None] = lambda: None) -> float:
+    """Collective. The mean of `steps`. It calls `pause` after each, and does not count that."""
     trainer = pl.Trainer(
         accelerator="cpu",
         num_nodes=2,
@@ -67,7 +72,7 @@ def step_seconds(config: LMConfig, steps: int) -> float:
         max_steps=_UNTIMED + steps,
         gradient_clip_val=config.trainer.gradient_clip_val,
         limit_val_batches=0,
-        callbacks=[watch := _Stopwatch()],
+        callbacks=[watch := _Stopwatch(pause)],
         logger=False,
         enable_checkpointing=False,
         enable_model_summary=False,
@@ -75,7 +80,7 @@ def step_seconds(config: LMConfig, steps: int) -> float:
     )
     pl.seed_everything(config.seed, verbose=False)
     trainer.fit(LanguageModel(config))
-    return (watch.times[-1] - watch.times[_UNTIMED - 1]) / steps
+    return sum(watch.seconds[_UNTIMED:]) / steps
 
 
 def _run_rank(threads: int, rounds: int, backend: str) -> None:

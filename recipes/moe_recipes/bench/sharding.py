@@ -3,8 +3,9 @@
 import copy
 import functools
 import json
-import statistics
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,7 @@ from moe_recipes.text import read_text
 from moe_recipes.train import compose_recipe
 from moe_recipes.training.run import quieten_lightning
 
-_LM_STEPS = 20  # In a round, for each layout.
+_LM_STEPS = 50  # In a round, for each layout.
 _BUSY_SHARE = 0.9  # Of the assignments, for the experts that rank 0 starts with.
 _LAYERS, _EXPERTS, _RANKS = 60, 256, 64  # For the time of planning.
 _MODEL_RANKS, _CONTEXT, _WINDOWS = 8, 512, 4
@@ -87,13 +88,31 @@ def _loads(model: Any, tokens: list[int]) -> list[np.ndarray]:
 
 
 def _lm_seconds(rounds: int, backend: str) -> dict[str, float]:
-    times: dict[str, list[float]] = {"lm, sharded": [], "replicated": []}
-    for _ in range(rounds):
-        for own, owners in zip(times.values(), (2, 1), strict=True):
-            config = compose_recipe([])
-            config.accelerator.backend, config.layout.expert_parallel = backend, owners
-            own.append(step_seconds(config, _LM_STEPS))
-    return {name: statistics.median(own) for name, own in times.items()}
+    """Two runs take turns, a step each, so that both meet the same noise from the machine."""
+    names, threads = ("lm, sharded", "replicated"), torch.get_num_threads()
+    turns, failed = (threading.Semaphore(1), threading.Semaphore(0)), threading.Event()
+
+    def pause(run: int) -> None:
+        turns[1 - run].release()
+        turns[run].acquire()
+        if failed.is_set():
+            raise RuntimeError("the other run has failed")
+
+    def train(run: int, config: Any) -> float:
+        turns[run].acquire()
+        torch.set_num_threads(threads)
+        config.accelerator.backend, config.layout.expert_parallel = backend, 2 - run
+        try:
+            return step_seconds(config, rounds * _LM_STEPS, functools.partial(pause, run))
+        except BaseException:
+            failed.set()
+            raise
+        finally:
+            turns[1 - run].release()
+
+    with ThreadPoolExecutor(2) as pool:
+        seconds = pool.map(train, (0, 1), [compose_recipe([]) for _ in names])
+        return dict(zip(names, seconds, strict=True))
 
 
 def _skewed_seconds(rounds: int, backend: str) -> dict[str, float]:
