@@ -24,7 +24,8 @@ hydra:
         moe-train recipe=finetune model.name=NAME    a transformers model, sparse or upcycled
         moe-train recipe=vision data.path=DIR        an image classifier, on DIR/CLASS/IMAGE or on digits
         moe-train recipe=translation data.path=DIR   parallel text, with fairseq
-        moe-train output_dir=DIR resume=DIR ...      go on after Ctrl-C, SIGTERM or a crash
+        moe-train resume=DIR                         go on after Ctrl-C, SIGTERM or a crash
+        moe-train init_from=DIR data.path=more.txt   a second stage, from that run's weights
         moe-train --multirun model.top_k=1,2         a run for each value, in OUTPUT_DIR/0, 1, ...
         moe-train --config-dir DIR model=mine        with your own DIR/model/mine.yaml
         moe-train recipe=NAME --help                 that recipe's keys

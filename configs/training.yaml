@@ -6,6 +6,8 @@ defaults:
   - accelerator: auto
   - logger: [csv, tensorboard]
 
+init_from: null  # A run or checkpoint whose weights to start from, at step 0.
+
 trainer:
   devices: null  # Ranks. By default every GPU, or two CPU ranks.
   max_steps: 1000
@@ -14,4 +16,6 @@ trainer:
   log_every: 10
   validate_every: 250
   checkpoint_every: 500
+  keep_checkpoints: 1  # Above 1, that many stay, as step-N.ckpt.
+  keep_best: false  # Also keep best.ckpt, at the lowest val_loss.
   sharded_checkpoint: false  # A folder that each rank writes to, in place of one gathered file.

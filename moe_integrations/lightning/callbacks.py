@@ -113,14 +113,10 @@ class RoutingMonitor(pl.Callback):
     def on_train_batch_end(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, *_: Any
     ) -> None:
-        for name, stats in routing_stats(pl_module).items():
-            counts = stats["counts"]
-            self._counts[name] = self._counts.get(name, 0) + counts
-            values = {f"{kind}_loss": loss for kind, loss in stats["losses"].items()}
-            values["max_load"] = _load(counts).max()
-            values |= {"entropy": stats["entropy"]} if "entropy" in stats else {}
-            values["drop_rate"] = stats["drops"] / counts.sum().clamp(min=1)
-            pl_module.log_dict({f"routing/{name}/{key}": value for key, value in values.items()})
+        every = routing_stats(pl_module)
+        for name, stats in every.items():
+            self._counts[name] = self._counts.get(name, 0) + stats["counts"]
+        pl_module.log_dict(routing_metrics(every))
         if trainer.global_step - self._last_step >= self.every_n_steps:
             if trainer.is_global_zero and self._counts:
                 self._look_for_trouble(routed_layers(pl_module))
@@ -144,6 +140,19 @@ class RoutingMonitor(pl.Callback):
             advice = "Try a larger balance_weight, or a smaller learning rate"
             steps = self.every_n_steps
             warnings.warn(f"In {layer!r}, {what} in {steps} steps. {advice}.", stacklevel=2)
+
+
+def routing_metrics(every: dict[str, dict[str, Any]]) -> dict[str, Tensor]:
+    """What is logged of `routing_stats`."""
+    metrics = {}
+    for name, stats in every.items():
+        counts = stats["counts"]
+        values = {f"{kind}_loss": loss for kind, loss in stats["losses"].items()}
+        values["max_load"] = _load(counts).max()
+        values |= {"entropy": stats["entropy"]} if "entropy" in stats else {}
+        values["drop_rate"] = stats["drops"] / counts.sum().clamp(min=1)
+        metrics |= {f"routing/{name}/{key}": value for key, value in values.items()}
+    return metrics
 
 
 def _load(counts: Tensor) -> Tensor:

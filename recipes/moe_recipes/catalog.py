@@ -4,6 +4,7 @@ A program is imported only once its options have been checked, since torch is sl
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 from moe_recipes.finetune.config import FinetuneConfig
 from moe_recipes.lm.config import LMConfig
@@ -11,34 +12,39 @@ from moe_recipes.translation.config import TranslationConfig
 from moe_recipes.vision.config import VisionConfig
 
 
-@dataclass
-class LM(LMConfig):
-    def run(self) -> None:
-        from moe_recipes.lm.module import LanguageModel
+class _WithLightning:
+    def run(self: Any) -> None:
+        kind = self.module()
         from moe_recipes.training.run import run
 
-        run(LanguageModel, self)
+        run(kind, self)
 
 
 @dataclass
-class Finetune(FinetuneConfig):
-    def run(self) -> None:
+class LM(_WithLightning, LMConfig):
+    def module(self) -> Any:
+        from moe_recipes.lm.module import LanguageModel
+
+        return LanguageModel
+
+
+@dataclass
+class Finetune(_WithLightning, FinetuneConfig):
+    def module(self) -> Any:
         from moe_recipes.corpus.tokenizer import require_transformers
 
         require_transformers()
         from moe_recipes.finetune.module import FineTuning
-        from moe_recipes.training.run import run
 
-        run(FineTuning, self)
+        return FineTuning
 
 
 @dataclass
-class Vision(VisionConfig):
-    def run(self) -> None:
-        from moe_recipes.training.run import run
+class Vision(_WithLightning, VisionConfig):
+    def module(self) -> Any:
         from moe_recipes.vision.module import Classifier
 
-        run(Classifier, self)
+        return Classifier
 
 
 @dataclass

@@ -38,6 +38,34 @@ def _add_generate(commands: Any) -> None:
     parser.set_defaults(run=run)
 
 
+def _add_eval(commands: Any) -> None:
+    def run(**options: Any) -> None:
+        from moe_recipes.evaluate import evaluate
+
+        evaluate(**options)
+
+    parser = commands.add_parser("eval", help="give the validation loss of a run of moe-train")
+    parser.add_argument("source", metavar="RUN", type=Path, help="a run's folder, or a checkpoint")
+    parser.add_argument("--text", type=Path, help="other text, in place of the run's own split")
+    parser.add_argument("--json", dest="as_json", action="store_true", help="print only an object")
+    parser.set_defaults(run=run)
+
+
+def _add_export(commands: Any) -> None:
+    def run(**options: Any) -> None:
+        from moe_recipes.corpus.tokenizer import require_transformers
+
+        require_transformers()
+        from moe_recipes.export.command import export
+
+        export(**options)
+
+    parser = commands.add_parser("export", help="write a model that stock transformers loads")
+    parser.add_argument("source", type=Path, help="an lm run, or an upcycled model's folder")
+    parser.add_argument("output", type=Path, help="a new folder")
+    parser.set_defaults(run=run)
+
+
 def _add_checkpoint(commands: Any) -> None:
     def run(action: str, **options: Any) -> None:
         from moe_recipes import checkpoints
@@ -71,7 +99,8 @@ def _add_checkpoint(commands: Any) -> None:
 def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="moe", description="Tools of moe-integrations. Training is `moe-train`.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for add in (_add_generate, add_report, add_bench, add_doctor, _add_checkpoint, add_setup):
+    for_runs = _add_generate, _add_eval, _add_export, add_report
+    for add in (*for_runs, add_bench, add_doctor, _add_checkpoint, add_setup):
         add(commands)
     return parser
 

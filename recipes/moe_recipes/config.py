@@ -1,13 +1,15 @@
 """What the options of all recipes share. The YAML files in `moe_configs` give their values."""
 
 import math
+import re
 import shlex
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, ClassVar
 
 MISSING: Any = "???"  # OmegaConf's mark. It is spelt out, so that the models import without Hydra.
 
-INPUTS = ("resume", "data.path", "data.tokenizer", "model.name")  # The paths that a run reads.
+# The paths that a run reads.
+INPUTS = ("resume", "init_from", "data.path", "data.val_path", "data.tokenizer", "model.name")
 PATHS = (*INPUTS, "output_dir", "data.cache_dir")
 
 
@@ -47,6 +49,12 @@ def dotted(options: dict[str, Any]) -> dict[str, Any]:
     """The options within groups, by names such as "model.dim"."""
     groups = {name: group for name, group in options.items() if isinstance(group, dict)}
     return {f"{name}.{key}": value for name in groups for key, value in groups[name].items()}
+
+
+def override(key: str, value: object) -> str:
+    """For Hydra, with a value that stays text."""
+    text = re.sub(r"(\\*)('|\Z)", lambda m: 2 * m[1] + ("\\'" if m[2] else ""), str(value))
+    return f"{key}='{text}'"
 
 
 def quoted(key: str, value: object) -> str:

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import json
 import re
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from moe_recipes.config import INPUTS, Recipe, dotted
+from moe_recipes.files import remove
 
 _LOCK = ".moe-train.lock"
 # What a run writes: a regular expression for each part of a path.
@@ -22,6 +22,7 @@ _EVERY_RUN = (
 )
 _LIGHTNING = (
     *_EVERY_RUN,
+    r"checkpoints/(best|step-\d+)\.(ckpt|partial|ckpt\.partial)",
     r"logs/version_\d+/metrics\.csv|hparams\.yaml",
     r"tensorboard/version_\d+/events\.out\.tfevents\..+|hparams\.yaml",
 )
@@ -68,9 +69,7 @@ def claim_folder(config: Recipe, resume: Path | None) -> Iterator[None]:
     (folder := Path(config.output_dir)).mkdir(parents=True, exist_ok=True)
     with _locked(folder):
         for path in _outdated(config, resume):
-            if path.is_dir() and not path.is_symlink():  # A sharded checkpoint.
-                shutil.rmtree(path)
-            path.unlink(missing_ok=True)
+            remove(path)
             with contextlib.suppress(OSError):  # It is not empty.
                 for parent in path.relative_to(folder).parents[:-1]:
                     (folder / parent).rmdir()
@@ -103,7 +102,7 @@ def _outdated(config: Recipe, resume: Path | None) -> list[Path]:
             f"output_dir {str(folder)!r} holds a run's {', '.join(taken)}; choose another, "
             "or add overwrite=true, or resume that run"
         )
-    options = dotted(dataclasses.asdict(config)) | {"resume": config.resume}
+    options = dotted(dataclasses.asdict(config)) | vars(config)
     for option in INPUTS:
         if (value := options.get(option)) and _is_among(Path(value).resolve(), outputs, folder):
             raise ValueError(

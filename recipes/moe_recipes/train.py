@@ -15,8 +15,15 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from moe_recipes.catalog import RECIPES
-from moe_recipes.config import PATHS, Recipe, check_numbers, dotted, quoted
+from moe_recipes.config import PATHS, Recipe, check_numbers, dotted, override, quoted
 from moe_recipes.errors import one_line_errors
+from moe_recipes.training.earlier_run import take_options, with_its_recipe
+
+_LIGHTNINGS_NAMES = {
+    "trainer.precision": "here it is accelerator.precision",
+    "trainer.accelerator": "here it is accelerator.device",
+    "trainer.strategy": "the layout options choose it",
+}
 
 for _name, _schema in RECIPES.items():
     ConfigStore.instance().store(f"{_name}_schema", _schema, package="_global_")
@@ -26,12 +33,14 @@ OmegaConf.register_new_resolver("moe.expanduser", os.path.expanduser, replace=Tr
 def compose_recipe(overrides: Sequence[str] = ()) -> Any:
     """The options that `moe-train` would run with, for a program that is not `moe-train`."""
     with hydra.initialize_config_module("moe_configs", version_base="1.3"):
-        return _checked(hydra.compose("train", list(map(_as_a_shell_would, overrides))))
+        overrides = with_its_recipe(list(map(_as_a_shell_would, overrides)))
+        return _checked(hydra.compose("train", overrides), overrides)
 
 
-def _checked(options: DictConfig) -> Recipe:
+def _checked(options: DictConfig, overrides: Sequence[str]) -> Recipe:
     try:
         _expand_paths(options)
+        take_options(options, overrides, cast(Any, OmegaConf.get_type(options)).name)
         # Checked once more, since Hydra lets `+name=value` add any name.
         values = OmegaConf.to_container(options, resolve=True, throw_on_missing=True)
         checked = OmegaConf.merge(OmegaConf.get_type(options), values)
@@ -67,24 +76,28 @@ def _as_a_shell_would(word: str) -> str:
 
 @one_line_errors("moe-train")  # Here too, or Hydra adds a line of its own.
 def _run(options: DictConfig) -> None:
+    overrides = list(HydraConfig.get().overrides.task)
     if HydraConfig.get().mode == RunMode.MULTIRUN:
         options.output_dir = HydraConfig.get().runtime.output_dir
-    _checked(options).run()
+        overrides.append(override("output_dir", options.output_dir))
+    _checked(options, overrides).run()
 
 
 def _with_hint(error: Exception) -> ValueError:
     lines = (str(cause).partition("\n")[0] for cause in (error, error.__cause__) if cause)
-    return ValueError(f"{' '.join(lines)} (--help lists the options)")
+    text = " ".join(lines)
+    moved = (new for old, new in _LIGHTNINGS_NAMES.items() if old in text)
+    return ValueError(f"{text} ({next(moved, '--help lists the options')})")
 
 
-def _how_to_quote(override: str) -> str:
-    key, _, value = override.partition("=")
+def _how_to_quote(argument: str) -> str:
+    key, _, value = argument.partition("=")
     return f"quote a value with special characters twice: {quoted(key, value)}"
 
 
 def main() -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, instead of printing a page.
-    sys.argv[1:] = map(_as_a_shell_would, sys.argv[1:])
+    sys.argv[1:] = with_its_recipe(list(map(_as_a_shell_would, sys.argv[1:])))
     with one_line_errors("moe-train"):
         try:
             hydra.main("pkg://moe_configs", "train", version_base="1.3")(_run)()

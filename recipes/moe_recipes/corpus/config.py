@@ -10,6 +10,7 @@ from moe_recipes.training.config import DataConfig
 class TextConfig(DataConfig):
     context: int = MISSING
     path: str | None = None
+    val_path: str | None = None
     field: str = "text"
     val_tokens: int = 2**17
     cache_dir: str | None = None

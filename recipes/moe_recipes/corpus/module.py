@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 from moe_recipes.corpus.config import TextConfig
 from moe_recipes.corpus.tokenizer import Tokenizer
-from moe_recipes.corpus.windows import IGNORED, load_windows
+from moe_recipes.corpus.windows import IGNORED, Windows, load_windows
 from moe_recipes.training.config import TrainingConfig
 from moe_recipes.training.module import RecipeModule
 
@@ -22,6 +22,10 @@ class NextTokenModule(RecipeModule):
 
     def load_examples(self, data: TextConfig) -> None:
         self.train_set, self.val_set = load_windows(data, self.tokenizer)
+
+    def examples_an_epoch(self) -> float:
+        own = self.train_set
+        return len(own.tokens) / own.context if isinstance(own, Windows) else len(own)
 
     def training_step(self, batch: tuple[Tensor, Tensor]) -> Tensor:
         inputs, targets = batch

@@ -39,24 +39,31 @@ def load_windows(
 ) -> tuple[Windows, Windows]:
     """For training, every `stride`-th window; for validation, those that predict each token once.
 
-    The last tenth is held out, or `data.val_tokens` if that is less. With no `data.path`, the text
-    is Python's own reference.
+    Without `data.val_path`, the last tenth is held out, or `data.val_tokens` if that is less. With
+    no `data.path`, the text is Python's own reference.
     """
-    if data.path is None:
-        tokens = np.concatenate(list(encoded(pieces_of("\n".join(topics.values())), tokenizer)))
-    else:
-        path = Path(data.path).expanduser()
-        tokens = cached_tokens(path, data.field, tokenizer, data.cache_dir, data.encoding)
-    if len(tokens) < (least := 10 * (data.context + 1)):
-        cause = f"too short: it has {len(tokens)} tokens" if len(tokens) else "empty"
-        raise ValueError(
-            f"{data.path or 'the default text'!r} is {cause}; data.context={data.context} needs "
-            f"at least {least} tokens"
-        )
     if data.val_tokens < 2:
         raise ValueError(f"data.val_tokens is {data.val_tokens}; it must be at least 2")
-    split = len(tokens) - min(len(tokens) // 10, data.val_tokens)
-    return (
-        Windows(tokens[:split], data.context, stride),
-        Windows(tokens[split:], data.context, stride=data.context),
-    )
+    if data.val_path is None:
+        tokens = _tokens_of(data.path, 10 * (data.context + 1), data, tokenizer)
+        split = len(tokens) - min(len(tokens) // 10, data.val_tokens)
+        tokens, held_out = tokens[:split], tokens[split:]
+    else:
+        tokens = _tokens_of(data.path, data.context + 1, data, tokenizer)
+        held_out = _tokens_of(data.val_path, 2, data, tokenizer)
+    return Windows(tokens, data.context, stride), Windows(held_out, data.context, data.context)
+
+
+def _tokens_of(path: str | None, least: int, data: TextConfig, tokenizer: Tokenizer) -> np.ndarray:
+    if path is None:
+        tokens = np.concatenate(list(encoded(pieces_of("\n".join(topics.values())), tokenizer)))
+    else:
+        options = data.field, tokenizer, data.cache_dir, data.encoding
+        tokens = cached_tokens(Path(path).expanduser(), *options)
+    if len(tokens) < least:
+        cause = f"too short: it has {len(tokens)} tokens" if len(tokens) else "empty"
+        raise ValueError(
+            f"{path or 'the default text'!r} is {cause}; data.context={data.context} needs "
+            f"at least {least} tokens"
+        )
+    return tokens

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from moe_recipes.config import MISSING, may_be_zero
 from moe_recipes.corpus.config import TextConfig
-from moe_recipes.training.config import RouterConfig, TrainingConfig
+from moe_recipes.training.config import RouterConfig, TrainerConfig, TrainingConfig
 
 
 @dataclass
@@ -20,6 +20,21 @@ class ModelConfig:
     hidden_dim: int = MISSING
     num_experts: int = may_be_zero()
     top_k: int = MISSING
+    kv_heads: int | None = None
+    shared_hidden_dim: int = may_be_zero(0)
+    dense_layers: int = may_be_zero(0)
+    norm: str = "rms"
+
+    @property
+    def dense_hidden_dim(self) -> int:
+        """A dense block is as wide as the experts that one token takes."""
+        return self.top_k * self.hidden_dim + self.shared_hidden_dim
+
+
+@dataclass
+class LMTrainerConfig(TrainerConfig):
+    activation_checkpointing: bool = False
+    compile: bool = False
 
 
 @dataclass
@@ -29,3 +44,4 @@ class LMConfig(TrainingConfig):
     data: DataConfig = field(default_factory=DataConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     router: RouterConfig = field(default_factory=RouterConfig)
+    trainer: LMTrainerConfig = field(default_factory=LMTrainerConfig)

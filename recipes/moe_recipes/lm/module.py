@@ -25,7 +25,9 @@ class LanguageModel(NextTokenModule):
             decoder = Decoder(config.model, config.router, tokenizer.size, backend)
         super().__init__(config, config.data, tokenizer)
         allocate(decoder, config.sharding() if dist.is_initialized() else None)
-        self.decoder = decoder
+        self.decoder, decoder.recomputes = decoder, config.trainer.activation_checkpointing
+        for block in decoder.blocks if config.trainer.compile else ():
+            block.compile()  # In place, so the weights keep their names.
 
     def forward(self, tokens: Tensor) -> Tensor:
         return self.decoder(tokens)

@@ -46,8 +46,10 @@ def comparisons(runs: Sequence[Run]) -> list[Chart]:
     drops = _lines(routed, _drop_rate, ".2%")
     dead = _lines(routed, lambda run: (run.series("counts") == 0).sum((1, 2)), "d")
     speed.update_yaxes(rangemode="tozero")
-    drops.update_yaxes(tickformat=".1~%", autorangeoptions_include=[0, 0.01])
-    dead.update_yaxes(autorangeoptions_include=[0, 5])
+    drops.update_yaxes(
+        tickformat=".1~%", rangemode="nonnegative", autorangeoptions_include=[0, 0.01]
+    )
+    dead.update_yaxes(rangemode="nonnegative", autorangeoptions_include=[0, 5])
     charts = [
         Chart("Loss", "Lines are training, and rings validation.", loss),
         Chart("Throughput", "Tokens a second on all ranks, without validation.", speed),

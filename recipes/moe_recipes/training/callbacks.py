@@ -1,5 +1,7 @@
 """What happens between a run's steps: progress, checkpoints, and stopping at a signal."""
 
+import math
+import re
 import signal
 import time
 from pathlib import Path
@@ -8,7 +10,11 @@ from typing import Any
 import lightning.pytorch as pl
 from tqdm import tqdm
 
+from moe_integrations import routing_stats
+from moe_integrations.lightning.callbacks import routing_metrics
+from moe_recipes.files import remove
 from moe_recipes.signals import STOP_SIGNALS
+from moe_recipes.training.checkpoint import read
 from moe_recipes.training.config import TrainerConfig
 from moe_recipes.training.divergence import require_finite, require_finite_state
 
@@ -59,6 +65,7 @@ class Progress(pl.Callback):
             (seconds, steps), self._last_logged = self._last_logged, (self.seconds, self.steps)
             tokens = self.tokens_a_step * (self.steps - steps)
             module.log("tokens_per_second", tokens / (self.seconds - seconds))
+            module.log_dict(routing_metrics(routing_stats(module)))
         self._bar.set_postfix({"loss": loss} | self.validation, refresh=False)
         self._bar.update()
 
@@ -85,6 +92,20 @@ class Checkpoints(pl.Callback):
     def __init__(self, path: Path, options: TrainerConfig) -> None:
         self.path, self.options = path, options
         self._signalled, self._saved_step = False, 0
+        self._best_loss, self._is_best = math.inf, False
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best_loss": self._best_loss}
+
+    def on_fit_start(self, *_: Any) -> None:
+        """The best may be later than the checkpoint that is resumed, so its own file is asked."""
+        if self.options.keep_best and (best := self.path.with_name("best.ckpt")).exists():
+            self._best_loss = read(best)["callbacks"][self.state_key]["best_loss"]
+
+    def on_validation_end(self, trainer: pl.Trainer, _: pl.LightningModule) -> None:
+        loss = float(trainer.callback_metrics["val_loss"])
+        if self.options.keep_best and loss < self._best_loss and not trainer.sanity_checking:
+            self._best_loss, self._is_best = loss, True
 
     def _take_signals(self, trainer: pl.Trainer, _: pl.LightningModule) -> None:
         self._saved_step = trainer.global_step
@@ -98,8 +119,25 @@ class Checkpoints(pl.Callback):
 
     def on_train_epoch_end(self, trainer: pl.Trainer, _: pl.LightningModule) -> None:
         trainer.should_stop |= trainer.strategy.reduce_boolean_decision(self._signalled, all=False)
-        due = trainer.should_stop or trainer.global_step % self.options.checkpoint_every == 0
-        if due and trainer.global_step > self._saved_step:
+        step, options = trainer.global_step, self.options
+        if step == self._saved_step:
+            return
+        due = trainer.should_stop or step % options.checkpoint_every == 0
+        names = [f"step-{step}.ckpt"] * (options.keep_checkpoints > 1) + [self.path.name]
+        names = ["best.ckpt"] * self._is_best + (names if due else [])
+        if names:
             require_finite_state(trainer)
-            trainer.save_checkpoint(self.path)
-            self._saved_step = trainer.global_step
+            for name in names:
+                trainer.save_checkpoint(self.path.with_name(name))
+            self._saved_step, self._is_best = step, False
+        if due and options.keep_checkpoints > 1 and trainer.is_global_zero:
+            self._remove_the_oldest(step)
+
+    def _remove_the_oldest(self, step: int) -> None:
+        """Those of later steps are another branch of the run, and stay."""
+        found = (
+            re.fullmatch(r"step-(\d+)\.ckpt", path.name) for path in self.path.parent.iterdir()
+        )
+        steps = sorted(int(match[1]) for match in found if match and int(match[1]) <= step)
+        for old in steps[: -self.options.keep_checkpoints]:
+            remove(self.path.with_name(f"step-{old}.ckpt"))

@@ -35,6 +35,10 @@ class OptimizerConfig:
     lr: float = MISSING
     weight_decay: float = may_be_zero()
     warmup_steps: int = may_be_zero()
+    schedule: str = "cosine"
+    decay_fraction: float | None = None
+    betas: list[float] = field(default_factory=lambda: [0.9, 0.95])
+    momentum: float | None = may_be_zero(None)
     freeze_step: int | None = None
     factor_max: float | None = None
     var_freeze_step: int | None = None
@@ -79,10 +83,13 @@ class TrainerConfig:
     validate_every: int = MISSING
     checkpoint_every: int = MISSING
     sharded_checkpoint: bool = MISSING
+    keep_checkpoints: int = MISSING
+    keep_best: bool = MISSING
 
 
 @dataclass
 class TrainingConfig(Recipe):
+    init_from: str | None = None
     data: DataConfig = field(default_factory=DataConfig)
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
@@ -90,6 +97,10 @@ class TrainingConfig(Recipe):
     compression: CompressionConfig = field(default_factory=CompressionConfig)
     accelerator: AcceleratorConfig = field(default_factory=AcceleratorConfig)
     logger: dict[str, Any] = field(default_factory=dict)
+
+    def module(self) -> Any:
+        """The class of the recipe's LightningModule. Each recipe in the catalog has its own."""
+        raise NotImplementedError
 
     def sharding(self) -> dict[str, Any]:
         """The arguments of `shard_experts`."""

@@ -1,5 +1,6 @@
 """The base of each recipe's LightningModule."""
 
+import math
 import random
 from collections.abc import Callable
 from pathlib import Path
@@ -10,7 +11,9 @@ import torch
 from torch.utils.data import DataLoader
 
 from moe_backends.xpu import ipex
+from moe_integrations import clip_grad_norm_
 from moe_integrations.optim import ZeroOneAdam
+from moe_integrations.parallel.state import parameters_of
 from moe_recipes.training import checkpoint
 from moe_recipes.training.batches import StepSampler
 from moe_recipes.training.config import TrainingConfig
@@ -73,8 +76,26 @@ class RecipeModule(pl.LightningModule):
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: rate(self.config, n))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
+    def configure_gradient_clipping(
+        self, optimizer: Any, gradient_clip_val: Any = None, gradient_clip_algorithm: Any = None
+    ) -> None:
+        """As the strategy's own, which does not return the norm."""
+        most, trained = gradient_clip_val or math.inf, parameters_of(optimizer)
+        self.log("grad_norm", clip_grad_norm_(self, most, parameters=trained))
+
+    def examples_an_epoch(self) -> float:
+        return len(self.train_set)
+
+    def _log_epoch(self, steps: int) -> None:
+        """The passes over the data so far. Lightning would log its own count, which is the step."""
+        self.log("epoch", steps * self.config.data.batch_size / self.examples_an_epoch())
+
+    def on_validation_epoch_end(self) -> None:
+        self._log_epoch(self.global_step)
+
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         """Seeds dropout and router noise by the step, so that a resumed run draws the same."""
+        self._log_epoch(self.global_step + 1)
         place = f"{self.config.seed} {self.global_step} {batch_idx} {self.global_rank}"
         seed = random.Random(place).getrandbits(63)
         torch.default_generator.manual_seed(seed)

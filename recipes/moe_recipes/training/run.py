@@ -50,6 +50,7 @@ def _train(kind: type[RecipeModule], config: TrainingConfig, device: str) -> Non
     config.output_dir = from_every_rank(config.output_dir, None)[0]  # It may hold the time.
     folder = Path(config.output_dir)
     resume = checkpoint.locate(Path(config.resume)) if config.resume else None
+    start = checkpoint.locate(Path(config.init_from)) if config.init_from and not resume else None
     precision = default_precision(device)
     with failing_together(None):
         backend = moe_backends.select(device, config.accelerator.backend)
@@ -57,6 +58,8 @@ def _train(kind: type[RecipeModule], config: TrainingConfig, device: str) -> Non
             check_folder(config, resume)
         _check_batch_size(config)
         saved = checkpoint.check_resume(config, resume) if resume else {}
+        if start:
+            checkpoint.check_init_from(config, start)
     precision = saved.get("accelerator.precision") or precision
     config.accelerator.precision = config.accelerator.precision or precision
 
@@ -64,6 +67,8 @@ def _train(kind: type[RecipeModule], config: TrainingConfig, device: str) -> Non
     module = kind(config)
     checkpoint.check_steps_left(config, saved.get("step", 0))
     shard_experts(module, **config.sharding())
+    if start:
+        checkpoint.load_weights(start, module)
     build_optimizer(config, module)
     progress = Progress(config.data.batch_size * module.tokens_per_example)
     try:

@@ -1,0 +1,3 @@
+# Muon for the blocks' matrices, and AdamW for the rest, at one rate.
+name: Muon
+momentum: 0.95

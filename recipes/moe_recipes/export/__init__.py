@@ -1,0 +1,1 @@
+"""`moe export`: an `lm` run or an upcycled model, as a stock transformers model."""
