@@ -51,6 +51,11 @@ def dotted(options: dict[str, Any]) -> dict[str, Any]:
     return {f"{name}.{key}": value for name in groups for key, value in groups[name].items()}
 
 
+def listed(paths: Any) -> list[str]:
+    """An option that takes one path or several."""
+    return [str(path) for path in (paths if isinstance(paths, list) else [paths])]
+
+
 def override(key: str, value: object) -> str:
     """For Hydra, with a value that stays text."""
     text = re.sub(r"(\\*)('|\Z)", lambda m: 2 * m[1] + ("\\'" if m[2] else ""), str(value))

@@ -10,7 +10,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from moe_recipes.config import INPUTS, Recipe, dotted
+from moe_recipes.config import INPUTS, Recipe, dotted, listed
 from moe_recipes.files import remove
 
 _LOCK = ".moe-train.lock"
@@ -104,10 +104,12 @@ def _outdated(config: Recipe, resume: Path | None) -> list[Path]:
         )
     options = dotted(dataclasses.asdict(config)) | vars(config)
     for option in INPUTS:
-        if (value := options.get(option)) and _is_among(Path(value).resolve(), outputs, folder):
-            raise ValueError(
-                f"{option} is {value!r}, which overwrite=true would remove; give another output_dir"
-            )
+        for value in listed(options.get(option) or []):
+            if _is_among(Path(value).expanduser().resolve(), outputs, folder):
+                raise ValueError(
+                    f"{option} is {value!r}, which overwrite=true would remove; give another "
+                    "output_dir"
+                )
     return outputs
 
 

@@ -11,7 +11,8 @@ from tqdm import tqdm
 
 from moe_integrations import record_routing
 from moe_integrations.layer.observe import routed_layers
-from moe_recipes.corpus.documents import corpus_files, pieces_in
+from moe_recipes.corpus.documents import pieces_in
+from moe_recipes.corpus.sources import Source, sources_of
 from moe_recipes.corpus.tokenizer import PretrainedTokenizer
 from moe_recipes.errors import first_sentence
 from moe_recipes.report.record import Record, Window
@@ -23,7 +24,7 @@ _CONTEXT = 512
 
 def survey(name: str, text: Path, most_tokens: int) -> Run:
     """The routing of the text's first tokens, as a run of one window."""
-    files, tokenizer = corpus_files(text), PretrainedTokenizer(name)
+    files, tokenizer = sources_of(text), PretrainedTokenizer(name)
     tokens = torch.tensor(_first_tokens(files, tokenizer, most_tokens))
     if not len(tokens):
         raise ValueError(f"--text is {str(text)!r}, which has no text")
@@ -49,7 +50,7 @@ def survey(name: str, text: Path, most_tokens: int) -> Run:
     return Run(name, {"text": text.name, "tokens": len(tokens)}, record, is_survey=True)
 
 
-def _first_tokens(files: list[Path], tokenizer: PretrainedTokenizer, most: int) -> list[int]:
+def _first_tokens(files: list[Source], tokenizer: PretrainedTokenizer, most: int) -> list[int]:
     tokens: list[int] = []
     for piece in itertools.chain.from_iterable(pieces_in(file, "text") for file in files):
         tokens += tokenizer.separator if tokens and piece.opens_document else []

@@ -130,7 +130,7 @@ def test_a_path_with_brackets_and_umlauts_trains(tmp_path):
     [
         ("data.path=empty.txt", "'empty.txt' is empty"),
         ("data.path=short.txt", "too short: it has 5 tokens.*at least 650"),
-        ("data.path=huge.txt", "the limit is"),
+        ("data.path=huge.txt", "is not text"),
         ("data.tokenizer=.", "cannot load a tokenizer from '.'"),
         ("data.paht=x", "data.paht"),
         ("+data.paht=x", "paht"),

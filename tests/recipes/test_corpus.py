@@ -138,12 +138,12 @@ def test_a_bad_file_is_named_with_its_place(content, message, tokens_of, tmp_pat
     assert [path for path in (tmp_path / "cache").iterdir() if path.suffix != ".lock"] == []
 
 
-def test_a_file_past_the_limit_is_refused_before_any_is_read(tokens_of, tmp_path):
+def test_a_huge_file_that_is_no_text_is_refused_at_its_start(tokens_of, tmp_path):
     (tmp_path / "corpus").mkdir()
     with open(tmp_path / "corpus/z.txt", "wb") as huge:
-        huge.truncate(MAX_FILE_BYTES + 1)
-    with pytest.raises(ValueError, match=f"z.txt' has {MAX_FILE_BYTES + 1} bytes; the limit is"):
-        tokens_of({"a.jsonl": "broken"})
+        huge.truncate(1000 * MAX_FILE_BYTES)
+    with pytest.raises(ValueError, match="z.txt' is not text"):
+        tokens_of({})
 
 
 def test_pieces_give_the_tokens_of_whole_documents(tokens_of, tokenizer_folder):

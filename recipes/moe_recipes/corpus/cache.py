@@ -10,12 +10,14 @@ import itertools
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from filelock import FileLock
 from tqdm import tqdm
 
-from moe_recipes.corpus.documents import Piece, corpus_files, is_json_lines_in_disguise, pieces_in
+from moe_recipes.corpus.documents import Piece, pieces_in, was_read_as_now
+from moe_recipes.corpus.sources import Source, sources_of
 from moe_recipes.corpus.tokenizer import Tokenizer
 from moe_recipes.files import replacing, write_text
 from moe_recipes.text import Note, tell
@@ -25,10 +27,10 @@ _CHARACTERS_AT_ONCE = 2**19
 
 
 def cached_tokens(
-    path: Path, field: str, tokenizer: Tokenizer, cache_dir: str | None, encoding: str | None = None
+    path: Any, field: str, tokenizer: Tokenizer, cache_dir: str | None, encoding: str | None = None
 ) -> np.ndarray:
     """The ids of the corpus at `path`. If several processes ask, one works and the others wait."""
-    files = corpus_files(path)
+    files = sources_of(path)
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     folder = Path(cache_dir).expanduser() if cache_dir else home / "moe-integrations" / "corpora"
     folder.mkdir(parents=True, exist_ok=True)
@@ -44,7 +46,7 @@ def cached_tokens(
                 if (
                     older.exists()
                     and not encoding
-                    and _was_read_right(files, field, guesses.append)
+                    and all(was_read_as_now(file, field, guesses.append) for file in files)
                 ):
                     older.replace(draft)
                 else:
@@ -69,11 +71,6 @@ def encoded(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[np.ndarra
         yield np.concatenate([np.asarray(run, dtype) for run in runs])
 
 
-def _was_read_right(files: list[Path], field: str, note: Note) -> bool:
-    """By the first release, which knew JSON Lines only by their suffix."""
-    return not any(is_json_lines_in_disguise(file, field, note) for file in files)
-
-
 def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
     batch, size = [], 0
     for piece in pieces:
@@ -87,14 +84,14 @@ def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
 
 
 def _with_progress(
-    files: list[Path], field: str, encoding: str | None, note: Note
+    files: list[Source], field: str, encoding: str | None, note: Note
 ) -> Iterator[Piece]:
-    sizes = [file.stat().st_size for file in files]
+    sizes = [file.stat().st_size if isinstance(file, Path) else 0 for file in files]
     with tqdm(desc="Tokenising", total=sum(sizes), unit="B", unit_scale=True, delay=1) as bar:
         for file, end in zip(files, itertools.accumulate(sizes), strict=True):
             for piece in pieces_in(file, field, encoding, note):
                 yield piece
-                bar.update(len(piece.text))  # A character is at least a byte.
+                bar.update(min(len(piece.text), end - bar.n) if end else len(piece.text))
             bar.update(end - bar.n)
 
 
@@ -102,6 +99,9 @@ def _dtype(tokenizer: Tokenizer) -> np.dtype:
     return np.min_scalar_type(tokenizer.size - 1).newbyteorder("<")
 
 
-def _digest(files: list[Path], *options: object) -> str:
-    stamps = [(str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) for f in files]
+def _digest(files: list[Source], *options: object) -> str:
+    stamps = [
+        (str(f.resolve()), f.stat().st_size, f.stat().st_mtime_ns) if isinstance(f, Path) else f
+        for f in files
+    ]
     return hashlib.sha256(ascii((stamps, *options)).encode()).hexdigest()[:32]

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -51,11 +51,28 @@ def padded(rows: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
 def load_chats(data: TextConfig, tokenizer: Tokenizer) -> tuple[Chats, Chats, dict[str, int]]:
     """Those for training and for validation, and counts of the answers.
 
-    The last tenth of the conversations is held out, or as many as have `data.val_tokens`.
+    Without `data.val_path`, the last tenth of the conversations is held out, or as many as have
+    `data.val_tokens`.
     """
+    if data.val_path is not None:
+        (kept, counts), (held_out, _) = (
+            _read(p, 1, data, tokenizer) for p in (data.path, data.val_path)
+        )
+        return Chats(kept), Chats(held_out), counts
+    kept, counts = _read(data.path, 2, data, tokenizer)
+    last_tenth = reversed(kept[-max(len(kept) // 10, 1) :])
+    sizes = itertools.accumulate(sum(len(e.tokens) for e in chat) for chat in last_tenth)
+    split = len(kept) - max(sum(size <= data.val_tokens for size in sizes), 1)
+    return Chats(kept[:split]), Chats(kept[split:]), counts
+
+
+def _read(
+    path: Any, least: int, data: TextConfig, tokenizer: Tokenizer
+) -> tuple[list[list[Example]], dict[str, int]]:
+    """The examples of each conversation, and counts of the answers."""
     kept: list[list[Example]] = []
     answers, cut, lost, most = 0, [], 0, data.context + 1
-    for chat in conversations_in(data):
+    for chat in conversations_in(path, data.encoding):
         examples = []
         for tokens, spans in ChatTemplate(tokenizer, chat.place).examples(chat):
             answers += len(spans)
@@ -66,9 +83,9 @@ def load_chats(data: TextConfig, tokenizer: Tokenizer) -> tuple[Chats, Chats, di
             if len(learned := np.flatnonzero(is_answer[:most])):
                 examples.append(Example(tokens[: learned[-1] + 1], is_answer[: learned[-1] + 1]))
         kept += [examples] if examples else []
-    if len(kept) < 2:
+    if len(kept) < least:
         raise ValueError(
-            f"{data.path!r} needs at least 2 conversations with an answer that starts within "
+            f"{path!r} needs at least {least} conversations with an answer that starts within "
             f"data.context={data.context} tokens; it has {len(kept)}"
         )
     if cut:
@@ -76,7 +93,4 @@ def load_chats(data: TextConfig, tokenizer: Tokenizer) -> tuple[Chats, Chats, di
             f"data.context={data.context} cuts off {len(cut)} of {answers} answers, {lost} of them "
             f"wholly. The first is in {cut[0].rstrip(',')}."
         )
-    last_tenth = reversed(kept[-max(len(kept) // 10, 1) :])
-    sizes = itertools.accumulate(sum(len(e.tokens) for e in chat) for chat in last_tenth)
-    split = len(kept) - max(sum(size <= data.val_tokens for size in sizes), 1)
-    return Chats(kept[:split]), Chats(kept[split:]), {"answers": answers, "answers_cut": len(cut)}
+    return kept, {"answers": answers, "answers_cut": len(cut)}

@@ -1,6 +1,7 @@
 """The types of the `data` options of the recipes that read text."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from moe_recipes.config import MISSING
 from moe_recipes.training.config import DataConfig
@@ -9,8 +10,8 @@ from moe_recipes.training.config import DataConfig
 @dataclass
 class TextConfig(DataConfig):
     context: int = MISSING
-    path: str | None = None
-    val_path: str | None = None
+    path: Any = None  # One or a list, as `sources_of` takes them.
+    val_path: Any = None
     field: str = "text"
     val_tokens: int = 2**17
     cache_dir: str | None = None

@@ -1,14 +1,15 @@
 """Reads conversations: records with `messages`, or with a `prompt` and a `completion`."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
+from moe_recipes.corpus import records
 from moe_recipes.corpus.config import TextConfig
-from moe_recipes.corpus.documents import corpus_files, numbered_lines, record_in
-from moe_recipes.text import read_text
+from moe_recipes.corpus.sources import sources_of
+from moe_recipes.text import Note, read_blocks, tell
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 
@@ -24,37 +25,32 @@ class Conversation(NamedTuple):
 
 def holds_conversations(data: TextConfig) -> bool:
     """By the first record. One that has a string under `data.field` is text."""
-    if data.path is None or not (files := corpus_files(Path(data.path).expanduser())):
-        return False
-    text = read_text(files[0], data.encoding, note=lambda _: None)
+    sources = [] if data.path is None else sources_of(data.path)
     try:
-        first, _ = json.JSONDecoder().raw_decode(text.lstrip().removeprefix("[").lstrip())
-    except (ValueError, RecursionError):
+        _, first = next(_records_in(sources[:1], data.encoding, lambda _: None), ("", None))
+    except ValueError:  # It is read as text, which says what is wrong with it.
         return False
     if not isinstance(first, dict) or isinstance(first.get(data.field), str):
         return False
     return "messages" in first or {"prompt", "completion"} <= first.keys()
 
 
-def conversations_in(data: TextConfig) -> Iterator[Conversation]:
-    for file in corpus_files(Path(data.path or "").expanduser()):
-        for place, record in _records_in(file, read_text(file, data.encoding)):
-            yield _conversation(record, place)
+def conversations_in(path: Any, encoding: str | None) -> Iterator[Conversation]:
+    for place, record in _records_in(sources_of(path), encoding, tell):
+        yield _conversation(record, place)
 
 
-def _records_in(file: Path, text: str) -> Iterator[tuple[str, Any]]:
-    """A line each, or the items of one array."""
-    if not text.lstrip().startswith("["):
-        for number, line in numbered_lines(text):
-            place = f"{str(file)!r}, line {number},"
-            yield place, record_in(line, place)
-        return
-    try:
-        records = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{str(file)!r} is not a JSON array: {error}") from error
-    for number, record in enumerate(records, 1):
-        yield f"{str(file)!r}, item {number},", record
+def _records_in(sources: list[Any], encoding: str | None, note: Note) -> records.Records:
+    for source in sources:
+        if records.is_columnar(source):
+            yield from records.columnar_records(source)
+            continue
+        blocks = read_blocks(source, encoding, note)
+        blocks = itertools.chain([start := next(blocks, "")], blocks)
+        if delimiter := records.delimiter_for(source, start, "completion"):
+            yield from records.csv_records(source, blocks, delimiter)
+        else:
+            yield from records.json_records(source, blocks, may_be_array=True)
 
 
 def _conversation(record: Any, place: str) -> Conversation:
@@ -75,7 +71,7 @@ def _conversation(record: Any, place: str) -> Conversation:
             f"{place} has no answer; it needs a message of the assistant that follows another "
             "and is not empty"
         )
-    if re.search("[\ud800-\udfff]", json.dumps(record, ensure_ascii=False)):
+    if re.search("[\ud800-\udfff]", json.dumps(record, ensure_ascii=False, default=repr)):
         raise ValueError(f"{place} has half of a surrogate pair, which is not a character")
     return Conversation(messages, answers, record.get("tools"), place)
 

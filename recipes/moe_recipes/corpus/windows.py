@@ -1,7 +1,7 @@
 """A corpus as the (inputs, targets) of next-token prediction."""
 
-from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
 import numpy as np
 import torch
@@ -54,12 +54,11 @@ def load_windows(
     return Windows(tokens, data.context, stride), Windows(held_out, data.context, data.context)
 
 
-def _tokens_of(path: str | None, least: int, data: TextConfig, tokenizer: Tokenizer) -> np.ndarray:
+def _tokens_of(path: Any, least: int, data: TextConfig, tokenizer: Tokenizer) -> np.ndarray:
     if path is None:
-        tokens = np.concatenate(list(encoded(pieces_of("\n".join(topics.values())), tokenizer)))
+        tokens = np.concatenate(list(encoded(pieces_of(["\n".join(topics.values())]), tokenizer)))
     else:
-        options = data.field, tokenizer, data.cache_dir, data.encoding
-        tokens = cached_tokens(Path(path).expanduser(), *options)
+        tokens = cached_tokens(path, data.field, tokenizer, data.cache_dir, data.encoding)
     if len(tokens) < least:
         cause = f"too short: it has {len(tokens)} tokens" if len(tokens) else "empty"
         raise ValueError(
