@@ -72,4 +72,4 @@ def test_the_other_imports_patch_only_what_the_page_lists():
     methods += "_get_in_out_features", "merge"
     assert patched_by(*(f"moe_integrations.{part}" for part in parts)) == {
         f"peft.tuners.lora.layer.ParamWrapper.{method}" for method in methods
-    }
+    } | {"lightning.pytorch.core.saving.pl_load"}

@@ -23,7 +23,7 @@ from moe_integrations.parallel.state import (
     own_state_dict,
     parameters_of,
 )
-from moe_integrations.parallel.tensors import TensorShard, held_experts, sharded_layers
+from moe_integrations.parallel.tensors import TensorShard, held_experts, sharded_layers, whole_sizes
 from moe_integrations.parallel.uneven import filler_step, in_step, lend, rows_in
 from moe_integrations.parallel.watch import find_wrong_weight, trust_experts
 from moe_integrations.parallel.wrap import (

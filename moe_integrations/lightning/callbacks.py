@@ -144,7 +144,7 @@ class RoutingMonitor(pl.Callback):
 
 def routing_metrics(every: dict[str, dict[str, Any]]) -> dict[str, Tensor]:
     """What is logged of `routing_stats`."""
-    metrics = {}
+    metrics: dict[str, Tensor] = {}
     for name, stats in every.items():
         counts = stats["counts"]
         values = {f"{kind}_loss": loss for kind, loss in stats["losses"].items()}

@@ -39,9 +39,8 @@ def refuse_what_cannot_work(trainer: Any, fsdp: bool, sharded_checkpoints: bool)
         _refuse(what, "one rank cannot gather the experts", "every_n_train_steps")
     if has(StochasticWeightAveraging):
         _refuse("StochasticWeightAveraging", "it would save one rank's experts", "WeightAveraging")
-    if has(LearningRateFinder | BatchSizeFinder):
-        instead = "them on one device, with AuxLoss"
-        _refuse("the Tuner's finders", "they set its callbacks aside", instead)
+    if several and has(LearningRateFinder | BatchSizeFinder):
+        _refuse("the Tuner's finders", "ranks would stop at different steps", "them on one device")
     if has(WeightAveraging) and (fsdp or sharded_checkpoints or on_meta):
         what = "WeightAveraging with fsdp=True, checkpoint='sharded' or weights on the meta device"
         _refuse(what, "it copies and saves the whole model", "the defaults")

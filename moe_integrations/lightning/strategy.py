@@ -34,8 +34,10 @@ from moe_integrations.lightning.callbacks import AuxLoss
 from moe_integrations.lightning.loaders import evened, remove_padding
 from moe_integrations.lightning.lockstep import Lockstep
 from moe_integrations.lightning.refusals import refuse_optimizers, refuse_what_cannot_work
+from moe_integrations.lightning.whole_model import counting_all_experts
 
 _FOLDER = "moe_sharded_checkpoint"  # In a loaded checkpoint: where its tensors are.
+_FSDP_OPTIONS = ("mp_policy", "offload_policy", "reshard_after_forward")
 
 
 class MoEStrategy(DDPStrategy):
@@ -52,7 +54,8 @@ class MoEStrategy(DDPStrategy):
         count: what a training batch's loss is the mean over; by default its rows.
         pad_samplers: let a DistributedSampler repeat samples to even out the ranks, as under DDP.
         rebalance_every: above 0, it calls `rebalance_experts` after every so many optimizer steps.
-        ddp_options: those of `DDPStrategy`.
+        ddp_options: those of `DDPStrategy`. With `fsdp`, also `mp_policy`, `offload_policy` and
+            `reshard_after_forward`, for `fully_shard`.
     """
 
     strategy_name = "moe"
@@ -73,6 +76,8 @@ class MoEStrategy(DDPStrategy):
         rebalance_every: int = 0,
         **ddp_options: Any,
     ) -> None:
+        taken = [name for name in _FSDP_OPTIONS if fsdp and name in ddp_options]
+        self._fsdp_options = {name: ddp_options.pop(name) for name in taken}
         super().__init__(**ddp_options)
         check_choice("checkpoint", checkpoint, ["full", "sharded"])
         check_int("tensor_parallel", tensor_parallel)
@@ -81,7 +86,11 @@ class MoEStrategy(DDPStrategy):
         if fsdp and (
             unused := list(self._ddp_kwargs) + ["ddp_comm_hook"] * bool(self._ddp_comm_hook)
         ):
-            raise ValueError(f"fsdp is True, so there is no DDP to take {unused}")
+            raise ValueError(
+                f"fsdp is True, so there is no DDP to take {unused}. FSDP2 takes "
+                "offload_policy=CPUOffloadPolicy() for cpu_offload, mp_policy for mixed_precision, "
+                "and reshard_after_forward for sharding_strategy"
+            )
         self._reduce_dtype = training.checked_reduce_dtype(reduce_dtype)
         if self._ddp_comm_hook is not None:
             check_choice("reduce_dtype, with a ddp_comm_hook,", reduce_dtype, [None])
@@ -95,6 +104,7 @@ class MoEStrategy(DDPStrategy):
         self._count, self._pad_samplers = count or training.rows_in, pad_samplers
         self._mesh: DeviceMesh | None = None
         self._lockstep: Lockstep | None = None
+        self._callbacks: list[pl.Callback] = []
         self._run: contextlib.ExitStack | None = None
         self.layout: Layout | None = None
 
@@ -147,10 +157,11 @@ class MoEStrategy(DDPStrategy):
 
     def setup(self, trainer: Any) -> None:
         self._lockstep = Lockstep(trainer, self._shard(), self._count, self._rebalance_every)
-        has_aux_loss = any(isinstance(callback, AuxLoss) for callback in trainer.callbacks)
-        ours = [self._lockstep] if has_aux_loss else [AuxLoss(), self._lockstep]
+        aux_loss = next((c for c in trainer.callbacks if isinstance(c, AuxLoss)), None)
+        self._callbacks = [aux_loss or AuxLoss(), self._lockstep]
         self._run = run = contextlib.ExitStack()
-        run.enter_context(patch(trainer, callbacks=[*ours, *trainer.callbacks]))
+        run.enter_context(patch(trainer, callbacks=self._with_ours(trainer.callbacks)))
+        run.enter_context(counting_all_experts(trainer))
         run.enter_context(patch(self.precision_plugin, clip_grad_by_norm=self._clip_by_norm))
         run.enter_context(patch(self.precision_plugin, clip_grad_by_value=self._clip_by_value))
         run.enter_context(self._lockstep.attached())
@@ -166,6 +177,14 @@ class MoEStrategy(DDPStrategy):
                 # Overflows are spread in `post_backward`, so Lightning may unscale and clip.
                 leave_scaling_to(optimizer, False)
 
+    def _with_ours(self, callbacks: list[pl.Callback]) -> list[pl.Callback]:
+        return [ours for ours in self._callbacks if ours not in callbacks] + callbacks
+
+    def on_train_start(self) -> None:
+        trainer: Any = self._module.trainer  # The Tuner's finders have set the callbacks aside.
+        trainer.callbacks = self._with_ours(trainer.callbacks)
+        super().on_train_start()
+
     def configure_ddp(self) -> None:
         assert self.layout is not None
         if not self._fsdp:
@@ -177,7 +196,7 @@ class MoEStrategy(DDPStrategy):
             from torch.distributed.fsdp import register_fsdp_forward_method  # Slow to import.
 
             training.fully_shard_model(
-                self._module, self.layout, self._mesh, {}, self._reduce_dtype
+                self._module, self.layout, self._mesh, self._fsdp_options, self._reduce_dtype
             )
             register_fsdp_forward_method(self._module, "training_step")
         else:

@@ -89,9 +89,10 @@ def rebalance(
     slices, size = placement.expert_slices, placement.exchange_size
     node = (placement.ranks_per_node or node_size(hosts, size, slices, None) or size) // slices
     plans: dict[str, ExpertMap] = {}
+    sources: Any = counted if given is None else [given]
     for names in with_averages_inside(model, sharded):
         first = sharded[names[0]]
-        nothing, sources = np.zeros(first.num_experts), counted if given is None else [given]
+        nothing = np.zeros(first.num_experts)
         load = np.sum([own.get(name, nothing) for own in sources for name in names], 0)
         planned = planner.balanced(first.expert_map, load, node, first.routing_group())
         moved = int(np.not_equal(planned.owners, first.expert_map.owners).sum())

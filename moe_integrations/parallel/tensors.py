@@ -1,5 +1,6 @@
 """Tells a model's sharded expert tensors from the rest, by module and never by a tag."""
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -41,6 +42,13 @@ def held_experts(model: nn.Module) -> dict[int, TensorShard]:
         for name, tensor in layer.expert_tensors().items()
         if name in layer.specs or isinstance(tensor, nn.Parameter)
     }
+
+
+def whole_sizes(model: nn.Module) -> dict[nn.Parameter, int]:
+    """How many elements each parameter has in one process."""
+    held = held_experts(model)
+    specs = ((p, held[id(p)].spec if id(p) in held else None) for p in model.parameters())
+    return {p: math.prod(p.shape if spec is None else spec.shape) for p, spec in specs}
 
 
 def require_plain_experts(layer: ShardableLayer, names: Iterable[str]) -> None:

@@ -35,8 +35,8 @@ def build_optimizer(config: TrainingConfig, model: nn.Module) -> torch.optim.Opt
     fifth = max(config.trainer.max_steps // 5, 1)
     # In mixed precision Lightning refuses to clip for a fused optimizer, even with no loss scaler.
     fused = None if (config.accelerator.precision or "").endswith("mixed") else True
-    defaults = dict.fromkeys(_A_FIFTH_BY_DEFAULT, fifth) | {"fused": fused, "model": model}
-    defaults["adjust_lr_fn"] = "match_rms_adamw"
+    defaults: dict[str, Any] = {"fused": fused, "model": model, "adjust_lr_fn": "match_rms_adamw"}
+    defaults |= dict.fromkeys(_A_FIFTH_BY_DEFAULT, fifth)
     given = {key: value for key, value in defaults.items() if key in accepted} | given
     trained = [p for p in model.parameters() if p.requires_grad]
     matrices, vectors = [p for p in trained if p.ndim > 1], [p for p in trained if p.ndim <= 1]
