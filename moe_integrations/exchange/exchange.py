@@ -175,7 +175,7 @@ class Exchange:
             slice_mode=SLICE_MODES.index(slice_mode or self.options.slice_mode or "auto"),
             exchange_dtype=COMPRESSIONS.index(self.options.exchange_dtype),
             tokens=len(x),
-            expert_elements=sum(parameter.numel() for parameter in parameters),
+            expert_bytes=sum(p.numel() * p.element_size() for p in parameters),
             x_needs_grad=with_grad and x.requires_grad,
             weights_need_grad=with_grad and weights.requires_grad,
             experts_need_grad=with_grad and any(p.requires_grad for p in parameters),
@@ -292,7 +292,8 @@ def _choose_slices(placement: Placement, shard: Shard, call: Call, agreement: Ag
     if shard.slices == 1:
         return None
     token_elements = 2 * call.model_dim * sum(c.rows for c in agreement.calls) // shard.slices
-    fewer_weights = sum(c.expert_elements for c in agreement.calls) < token_elements
+    token_bytes = token_elements * DTYPES[call.dtype].itemsize
+    fewer_weights = sum(c.expert_bytes for c in agreement.calls) < token_bytes
     whole = {"auto": fewer_weights, "data": True, "model": False}[SLICE_MODES[call.slice_mode]]
     for counts in (agreement.sent, agreement.received) if whole else ():
         for by_rank in (counts, counts[:, :, RELAYED_TOKENS:].movedim(2, 0)):

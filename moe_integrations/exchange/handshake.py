@@ -62,7 +62,7 @@ class Call(NamedTuple):
     slice_mode: int = 0
     exchange_dtype: int = 0
     tokens: int = 0
-    expert_elements: int = 0
+    expert_bytes: int = 0
     x_needs_grad: int = 0
     weights_need_grad: int = 0
     experts_need_grad: int = 0

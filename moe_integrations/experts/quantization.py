@@ -40,6 +40,10 @@ class Quantization:
         experts, rows, columns = self.shapes[self.names.index(name)]
         return (experts, columns, rows) if self.transposed else (experts, rows, columns)
 
+    def scale_bytes(self, name: str) -> int:
+        """For one output feature."""
+        return -(-self.matrices(name)[2] // self.block) * FORMATS[self.format].scale_dtype.itemsize
+
     def check_slices(self, slices: int) -> None:
         hidden_dim = self.matrices(self.names[1])[2]
         if slices > 1 and hidden_dim % (slices * self.block):
@@ -53,7 +57,7 @@ class Quantization:
         specs, kind = dict(specs), FORMATS[self.format]
         for name in self.names:
             (*leading, columns), spec = self.matrices(name), self._turned(specs[name])
-            widths = kind.words(columns), -(-columns // self.block) * kind.scale_dtype.itemsize
+            widths = kind.words(columns), self.scale_bytes(name)
             for key, width in zip((name, self.scales_name(name)), widths, strict=True):
                 specs[key] = dataclasses.replace(spec, shape=(*leading, width))
         return specs
@@ -134,7 +138,11 @@ def check_stored_formats(
             continue
         for name in how.names:
             key = f"{path}.{name}" if path else name
-            if key not in state or how.scales_name(key) in state:
+            if (scales := state.get(how.scales_name(key))) is not None:
+                own = getattr(experts, how.scales_name(name)).shape[-1]
+                if scales.shape[-1] not in (own, how.scale_bytes(name)):
+                    raise ValueError(f"{key} is not stored in the model's blocks of {how.block}")
+            if key not in state or scales is not None:
                 continue
             tails = (other.removeprefix(key) for other in state if other.startswith(key))
             found = next(filter(None, map(_SCALES.fullmatch, tails)), None)

@@ -71,11 +71,26 @@ def _guard_accelerate() -> None:
         device_placement: Any = None,
         evaluation_mode: bool = False,
     ) -> nn.Module:
-        if not evaluation_mode and any(len(where.ranks) > 1 for _, where in sharded_layers(model)):
-            raise ValueError(ACCELERATE_ADVICE)
+        if not evaluation_mode:
+            _refuse_if_sharded(model)
         return stock(model, device_placement, evaluation_mode)
 
+    def prepare_all(_: object, stock: Stock, *objects: Any) -> Any:
+        for model in (one for one in objects if isinstance(one, nn.Module)):
+            _refuse_if_sharded(model)
+        return stock(*objects)
+
     patch(Accelerator, prepare_model=Around(prepare_model))
+    patch(Accelerator, _prepare_fsdp2=Around(prepare_all), _prepare_deepspeed=Around(prepare_all))
+
+
+def _refuse_if_sharded(model: nn.Module) -> None:
+    if any(len(where.ranks) > 1 for _, where in sharded_layers(model)):
+        raise ValueError(ACCELERATE_ADVICE)
+
+
+class NoExpertsError(ValueError):
+    """The model is dense, or its experts are not of the kind that we can run."""
 
 
 def require_experts(pretrained: dict[str, PreTrainedModel]) -> None:
@@ -84,7 +99,7 @@ def require_experts(pretrained: dict[str, PreTrainedModel]) -> None:
     for part in pretrained.values():
         asks = part not in inner and part.config._experts_implementation == IMPLEMENTATION
         if asks and not any(is_experts(m) or isinstance(m, ShardableLayer) for m in part.modules()):
-            raise ValueError(
+            raise NoExpertsError(
                 f"{type(part).__name__} has no experts that use transformers' experts interface, "
                 f"so experts_implementation={IMPLEMENTATION!r} cannot run or shard it. "
                 "A dense model needs upcycle first"

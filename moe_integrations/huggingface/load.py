@@ -22,7 +22,7 @@ from moe_integrations._toolkit.layers import (
     keep_on_host,
     layers_in,
 )
-from moe_integrations._toolkit.ranks import failing_together
+from moe_integrations._toolkit.ranks import failing_together, from_every_rank, require_same
 from moe_integrations._toolkit.training import (
     held_experts,
     model_state,
@@ -110,6 +110,7 @@ def _load(
     group, reader = None, CodeReader(quantize)
     if sharding := dist.is_initialized() or bool(layout):
         group = shard_experts(nn.Module(), **layout).group("all")
+        require_same("quantize", dict(enumerate(from_every_rank(quantize, group))))
 
     def load_weights(model: PreTrainedModel, state: Any, files: Any, config: Any) -> Any:
         """transformers has found the files and built the model, on the meta device."""
@@ -128,7 +129,9 @@ def _load(
         with opened(files, safe_open) as stored:
             return _load_own(model, stored, files, config)
 
-    with contextlib.ExitStack() as phase:
+    sized = Around(reader.sized_as_codes)
+    planning = patch(modeling_utils, _get_device_map=sized, caching_allocator_warmup=sized)
+    with planning, contextlib.ExitStack() as phase:
         phase.enter_context(failing_together(group))
         # There is no public hook between building the model and reading its weights.
         hook = staticmethod(load_weights)

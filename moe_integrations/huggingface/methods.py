@@ -20,6 +20,7 @@ from moe_integrations._toolkit.training import (
     sharded_layers,
 )
 from moe_integrations.huggingface.layer import layer_of
+from moe_integrations.huggingface.quantized import describe_for_saving
 
 
 def generate(model: Any, stock: Stock, *args: Any, **kwargs: Any) -> Any:
@@ -37,6 +38,7 @@ def save_pretrained(model: Any, stock: Stock, *args: Any, **kwargs: Any) -> None
     sharded, call = sharded_layers(model), inspect.signature(stock).bind(*args, **kwargs)
     given = call.arguments.get("state_dict")
     _require_whole(given)
+    describe_for_saving(model)
     if given is not None or not sharded:
         with _looking_whole(model):
             stock(*args, **kwargs)

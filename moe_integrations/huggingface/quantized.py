@@ -1,6 +1,7 @@
 """Quantised experts in a transformers model, and the folder that `save_pretrained` makes of it."""
 
 import copy
+import functools
 from typing import Any
 
 from torch import nn
@@ -10,6 +11,7 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from moe_backends.quantized import FORMATS, check_block, empty_quantized
+from moe_integrations._patching import Around, Stock, patch
 from moe_integrations._toolkit.layers import (
     VERSION,
     Matrices,
@@ -40,6 +42,8 @@ def describe_in_configs(model: nn.Module) -> None:
     for experts, *_ in find_matrices(model).values():
         if quantization_of(experts):
             require_our_kernels(experts)
+    if any(quantization_of(matrices.experts) for matrices in matrices_in(model).values()):
+        _describe_at_each_save()
     for part in layers_in(model, PreTrainedModel).values():
         each = [quantization_of(matrices.experts) for matrices in matrices_in(part).values()]
         if how := next(filter(None, each), None):
@@ -54,6 +58,26 @@ def describe_in_configs(model: nn.Module) -> None:
             del part.config.quantization_config
         if each and not how and vars(part).get("_weight_conversions") == []:
             del part._weight_conversions
+
+
+def describe_for_saving(model: PreTrainedModel) -> None:
+    """A part may have changed form alone, or another model that has the same config."""
+    each = filter(None, (quantization_of(m.experts) for m in matrices_in(model).values()))
+    formats = sorted({f"{how.format} in blocks of {how.block}" for how in each})
+    if formats and (method := stored_method(model.config)) not in (None, METHOD):
+        formats.append(method)
+    if len(formats) > 1:
+        raise ValueError(f"The model holds {formats}, but config.json can name only one format")
+    describe_in_configs(model)
+
+
+@functools.cache
+def _describe_at_each_save() -> None:
+    def save(model: PreTrainedModel, stock: Stock, *args: Any, **kwargs: Any) -> Any:
+        describe_for_saving(model)
+        return stock(*args, **kwargs)
+
+    patch(PreTrainedModel, save_pretrained=Around(save))
 
 
 def stored_method(config: Any) -> str | None:
@@ -133,9 +157,8 @@ class CodesLoader(HfQuantizer):
         """From here on it is a model like one that `quantize_experts` has changed."""
         del model.hf_quantizer
         for path, (experts, *_) in (found := matrices_in(model)).items():
-            for name in (
-                map(how.scales_name, how.names) if (how := quantization_of(experts)) else ()
-            ):
+            how = quantization_of(experts)
+            for name in (*map(how.scales_name, how.names), *how.names) if how else ():
                 if not hasattr(getattr(experts, name), "_is_hf_initialized"):
                     raise ValueError(f"The files have no {path}.{name}")
             show_shapes(experts)

@@ -1,5 +1,6 @@
 """Reads a model's experts into codes, a tensor at a time: from floats, MXFP4 or block FP8."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -12,7 +13,7 @@ from torch import Tensor
 from transformers import core_model_loading as loading
 
 from moe_backends.quantized import FORMATS, LEAST_BLOCK, Quantized, as_words, quantize
-from moe_integrations._patching import Stock
+from moe_integrations._patching import Stock, patch
 from moe_integrations._toolkit.layers import (
     Matrices,
     Shard,
@@ -25,6 +26,7 @@ from moe_integrations.huggingface.files import keep_own, opened, sources_of
 from moe_integrations.huggingface.quantized import METHOD, stored_method
 
 _DEQUANTIZED = "Give a quantization_config with dequantize=True, and transformers reads it"
+_MOST_SCALE_BITS = 1  # For each weight.
 
 
 @dataclasses.dataclass
@@ -56,10 +58,22 @@ class CodeReader:
             )
         return stock(config, given, *args, **kwargs)
 
+    def sized_as_codes(self, stock: Stock, model: Any, *args: Any, **kwargs: Any) -> Any:
+        """For transformers' functions that plan a model's memory, before its weights are read."""
+        with contextlib.ExitStack() as sized:
+            for experts, names, *_ in matrices_in(model).values() if self.format else ():
+                bits, own = FORMATS[self.format or ""].bits + _MOST_SCALE_BITS, experts._parameters
+                sizes = {name: getattr(experts, name).numel() * bits // 8 for name in names}
+                stand_ins = {name: _meta_bytes(size) for name, size in sizes.items()}
+                sized.enter_context(patch(experts, _parameters=own | stand_ins))
+            return stock(model, *args, **kwargs)
+
     def load(self, load_rest: Callable[..., Any], model: Any, files: Any, config: Any) -> Any:
         """As `_load_pretrained_model`. `load_rest` is given all but the experts' codes."""
         if not (found := matrices_in(model)):
             raise ValueError(f"{type(model).__name__} has no experts that can be quantised")
+        if "disk" in (config.device_map or {}).values():
+            raise ValueError("device_map puts weights on the disk, where quantised ones cannot run")
         # The pages of a mapped file would stay in the process's memory.
         with opened(files, functools.partial(safe_open, backend="pread")) as stored:
             scales = self._take_scales(stored)
@@ -142,6 +156,10 @@ class CodeReader:
                 spec = how.specs_of_codes(matrices.layer.specs)[key]
                 parameter.data = spec.slice_of_slots(parameter.data, stacked.shard)
             parameter._is_hf_initialized = True
+
+
+def _meta_bytes(count: int) -> Tensor:
+    return torch.nn.Parameter(torch.empty(count, dtype=torch.uint8, device="meta"), False)
 
 
 def _as_bytes(codes: Tensor) -> Tensor:

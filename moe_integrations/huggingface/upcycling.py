@@ -55,6 +55,13 @@ def upcycle(
     return model
 
 
+def was_upcycled_in_memory(model: nn.Module) -> bool:
+    """Then its `name_or_path` is still the dense model's, and no folder has its routers."""
+    outermost = next(iter(layers_in(model, PreTrainedModel).values()), None)
+    is_sparse = outermost is not None and isinstance(outermost.config, _UpcycledConfig)
+    return is_sparse and not isinstance(outermost, _Upcycled)
+
+
 def _replace_mlps(model: Any, options: dict[str, Any]) -> None:
     blocks = model.base_model.layers
     layers = [_sparse(f"layers.{i}.mlp", block.mlp, options) for i, block in enumerate(blocks)]

@@ -142,6 +142,8 @@ class ExpertLayer(nn.Module):
             callee, updates = self.bare_experts, active_updates(adapters, self, slices)
             if not self.weigh_input:
                 return callee(x, plan, weights, slices, updates)
+        elif adapters and quantization_of(self.bare_experts):
+            raise ValueError("On quantised experts, LoRA can adapt only w_in and w_out")
         return run_on_rows(
             callee, x, plan, weights, slices, self.weigh_input, self.backend, updates
         )

@@ -75,6 +75,9 @@ def quantize_experts(model: nn.Module, format: str) -> None:
             _check_quantizable(path, matrices, format)
         _require_replaceable(model, found)
         _refuse_holders(found)
+        weights = [getattr(m.experts, name) for m in found.values() for name in m.names]
+        if len(set(weights)) < len(weights):
+            raise ValueError("Several modules of experts share a weight, which would come apart")
     for matrices in found.values():
         how = matrices.quantization(format)
         for name in matrices.names:
@@ -167,6 +170,8 @@ def _check_quantizable(path: str, matrices: Matrices, format: str) -> None:
         weight = dict(experts.named_parameters(recurse=False)).get(name)
         if weight is None or not weight.is_floating_point() or weight.element_size() == 1:
             raise ValueError(f"{path}.{name} is not a plain parameter of 16 bits or more")
+        if weight.is_meta and getattr(getattr(experts, "_hf_hook", None), "offload", False):
+            raise ValueError(f"{path}.{name} is offloaded; give quantize= to from_pretrained")
         if not weight.is_meta and not is_dtensor(weight):
             require_finite(f"{path}.{name}", weight)
     matrices.quantization(format).check_slices(layer.shard.slices if layer else 1)

@@ -65,7 +65,7 @@ def test_output_and_gradients_are_those_of_the_dequantised_layer(format, backend
         {"weigh_input": True, "capacity_factor": 0.5},
         {"shared_hidden_dim": 8, "activation": "clamped_swiglu"},
     ],
-    ids=str,
+    ids=lambda options: "-".join(options),
 )
 def test_other_options(options):
     layer = quantized(**options)
@@ -192,7 +192,13 @@ def test_other_bad_input():
     refuses(model, "format is 'int3'", quantize_experts, model, "int3")
     refuses(model, "no quantised experts", dequantize_experts, model)
     refuses(model, "no experts", quantize_experts, model[0].router, "int8")
+    tied = two_layers()
+    tied[1].experts.w_in = tied[0].experts.w_in
+    refuses(tied, "share a weight", quantize_experts, tied, "int8")
     quantize_experts(model[1], "int4")
+    state = model.state_dict()
+    state[key] = state[key := "1.experts.w_in_scales_int4_v1"].repeat(1, 1, 2)
+    refuses(model, "blocks of 32", model.load_state_dict, state)
     refuses(model, "1.experts is in int4 already", quantize_experts, model, "int8")
     refuses(model, "drawn anew", model[1].experts.reset_parameters)
     model[1] = MoE(32, None, 2, experts=nn.ModuleList(nn.Linear(32, 32) for _ in range(2)))

@@ -103,8 +103,54 @@ def test_one_tensor_of_floats_is_in_memory_at_a_time(tmp_path, monkeypatch):
         read.append(weakref.ref(weight))
         return stock(weight, format)
 
+    def load_rest(model, stored, *others):
+        assert not any("experts" in key for key in stored)
+        return model._load_pretrained_model(model, stored, *others)
+
+    load = quantized_files.CodeReader.load
     monkeypatch.setattr(quantized_files, "quantize", watched)
+    monkeypatch.setattr(
+        quantized_files.CodeReader, "load", lambda self, _, *rest: load(self, load_rest, *rest)
+    )
     assert len(codes_in(from_pretrained(tmp_path, quantize="int8"))) == len(read) == 4
+
+
+def test_a_folder_describes_what_the_model_holds_when_it_is_saved(tmp_path):
+    def reloads(model):
+        model.save_pretrained(tmp_path)
+        assert_same_state(from_pretrained(tmp_path), model.state_dict())
+
+    model = tiny("mixtral")
+    twin, (first, second) = type(model)(model.config), model.model.layers
+    quantize_experts(first, "int4")
+    reloads(model)
+    reloads(twin)
+    quantize_experts(second, "int8")
+    with pytest.raises(ValueError, match="only one format"):
+        model.save_pretrained(tmp_path)
+    dequantize_experts(first)
+    reloads(model)
+
+
+def test_a_device_map_counts_the_codes(tmp_path):
+    (model := tiny("mixtral", intermediate_size=1024)).save_pretrained(tmp_path)
+    options = {"device_map": "auto", "offload_folder": tmp_path / "offloaded"}
+    options["max_memory"] = {"cpu": model.get_memory_footprint() * 3 // 4}
+    loaded = from_pretrained(tmp_path, quantize="int4", **options)
+    with pytest.raises(ValueError, match="is offloaded"):
+        quantize_experts(AutoModelForCausalLM.from_pretrained(tmp_path, **options), "int4")
+    with pytest.raises(ValueError, match="on the disk"):
+        from_pretrained(tmp_path, quantize="int4", **options | {"max_memory": {"cpu": 1000}})
+    quantize_experts(model, "int4")
+    assert_same_logits(loaded, model)
+
+
+def test_a_folder_that_lacks_codes(tmp_path):
+    quantize_experts(model := upcycle(tiny("llama", None), 4), "int4")
+    model.save_pretrained(tmp_path)
+    rewrite(tmp_path, lambda name, _: {} if name.endswith("w_out") else None)
+    with pytest.raises(ValueError, match=r"have no .*w_out"):
+        from_pretrained(tmp_path)
 
 
 def rewrite(folder, tensors=None, **settings):
@@ -268,8 +314,11 @@ def train_beside_the_host(rank, folder, format, sharded):
         model = from_pretrained(folder, quantize=format, experts_device="cpu", device_map=device)
     for name, parameter in model.to(device).named_parameters():
         assert parameter.is_cpu == ("experts" in name), name
+    logits = []
     for one, given in ((model, ids.to(device)), (right, ids)):
-        F.cross_entropy(one(given).logits.flatten(0, 1), given.flatten()).backward()
+        logits.append(one(given).logits)
+        F.cross_entropy(logits[-1].flatten(0, 1), given.flatten()).backward()
+    assert_near(logits[0].cpu(), logits[1], 1e-5)
     found = {name: grad.cpu() for name, grad in gradients(model).items() if "experts" not in name}
     assert_same(found, {name: gradients(right)[name] for name in found})
     assert model.double().model.layers[0].mlp.experts.down_proj_bias.dtype == torch.float64

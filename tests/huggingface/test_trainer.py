@@ -1,10 +1,12 @@
 """`moe_trainer` on two ranks against the stock trainers in one process."""
 
+import math
+
 import pytest
 import torch
 import transformers
 from accelerate import Accelerator
-from peft import get_peft_model
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
@@ -31,6 +33,7 @@ CASES = {
     "trainer-lora-fsdp": ("trainer", "whole", True, FSDP | {"expert_parallel": 1}, {}),
     "trainer-smoothing": ("trainer", "whole", False, FSDP, {"label_smoothing_factor": 0.1}),
     "sft": ("sft", "sharded", False, {}, {}),
+    "sft-flat": ("sft", "sharded", False, {}, {"padding_free": True, "max_length": None}),
     "sft-lora": ("sft", "sharded", True, {}, {}),
     "sft-lora-fsdp": ("sft", "sharded", True, FSDP, {}),
     "sft-name": ("sft", "name", False, FSDP, {}),
@@ -136,6 +139,42 @@ def test_an_upcycled_model_gets_its_auxiliary_loss_once(tmp_path):
     assert_same(run_ranks(2, run_upcycled, tmp_path, "trainer", "again", resume)[0], expected)
 
 
+def upcycled_now(folder):
+    return upcycle(AutoModelForCausalLM.from_pretrained(folder / "dense"), 4)
+
+
+def prefer_to_the_dense_model(_, folder):
+    trainer = build("dpo", upcycled_now(folder), folder / "dpo", {}, {"max_steps": 1})
+    assert not isinstance(trainer.ref_model.model.layers[0].mlp, MoE)
+    return outcome(trainer)["logs"]["loss at 1"]
+
+
+@pytest.mark.slow
+def test_a_model_that_is_upcycled_in_memory(tmp_path):
+    saved(tmp_path / "dense", tiny("llama", None, head_dim=8))
+    losses = run_ranks(2, prefer_to_the_dense_model, tmp_path)
+    assert losses == pytest.approx([math.log(2)] * 2, abs=1e-4)
+    adapters = LoraConfig(target_modules=["q_proj"])
+    with pytest.raises(ValueError, match="save_pretrained after upcycle"):
+        build("sft", upcycled_now(tmp_path), tmp_path, {}, peft_config=adapters)
+
+
+def tune_an_adapter_further(_, folder, name, resume=None):
+    model = from_pretrained(folder / "first" / "final")
+    for key, parameter in model.named_parameters():
+        parameter.requires_grad_("lora_" in key)
+    return outcome(build("trainer", model, folder / name, {}), resume)
+
+
+@pytest.mark.slow
+def test_a_finished_adapter_trains_on_and_resumes(tmp_path):
+    saved(tmp_path / "model")
+    run(0, tmp_path, "trainer-lora", "first", max_steps=1)
+    expected = tune_an_adapter_further(0, tmp_path, "one")
+    start = tmp_path / "one" / "checkpoint-2"
+    assert_same_run(run_ranks(2, tune_an_adapter_further, tmp_path, "two", start)[0], expected)
+
+
 class Regression(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -185,6 +224,9 @@ def give_a_sharded_model_to_stock(_, folder):
         build("trainer", model, folder / "run").train()
     with pytest.raises(ValueError, match="moe_trainer"):
         Accelerator(cpu=True).prepare(model)
+    for prepare in (Accelerator._prepare_fsdp2, Accelerator._prepare_deepspeed):
+        with pytest.raises(ValueError, match="moe_trainer"):
+            prepare(Accelerator(cpu=True), model)
     assert_same(dict(model.named_parameters()), before)
 
     layers = torch.nn.Sequential(torch.nn.Linear(4, 4), MoE(4, 4, 4))
@@ -212,5 +254,7 @@ def test_bad_input(tmp_path):
     model = from_pretrained(saved(tmp_path / "model"))
     with pytest.raises(ValueError, match="does not work with save_on_each_node"):
         build("trainer", model, tmp_path, {}, {"save_on_each_node": True})
+    with pytest.raises(ValueError, match="does not work with sync_ref_model"):
+        build("dpo", model, tmp_path, {"rebalance_every": 2}, {"sync_ref_model": True})
     with pytest.raises(ValueError, match="it is of another model"):
         build("trainer", model, tmp_path, {}).train(str(tmp_path / "dense"))

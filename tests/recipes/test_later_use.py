@@ -12,7 +12,8 @@ from moe_recipes import cli
 from moe_recipes.config import override
 from moe_recipes.lm.predictor import load_decoder
 from moe_recipes.train import compose_recipe
-from moe_recipes.training.checkpoint import last_checkpoint, read
+from moe_recipes.training import earlier_run
+from moe_recipes.training.checkpoint import describe, last_checkpoint, read
 from moe_recipes.training.optimizer import rate
 from tests.recipes.runs import SAMPLES, TEXT, TINY, command, moe_train, refusal
 
@@ -128,3 +129,14 @@ def test_lightnings_name_for_the_precision_points_to_ours():
 
 def test_the_second_checkpoint_format_opens(capsys):
     assert evaluated(capsys, SAMPLES / "lm-v2.ckpt")["val_loss"] < 4  # Untrained, it is 5.5.
+
+
+@pytest.mark.parametrize(("limit", "steps"), [("", 250), ("epochs=3", 750), ("max_steps=500", 500)])
+def test_a_new_length_replaces_both_limits_of_the_checkpoint(limit, steps, monkeypatch):
+    first = compose_recipe(["recipe=finetune", "model.name=m", "trainer.epochs=1"])
+    first.trainer.count_steps(250)
+    saved = describe(first) | {"step": 100, "is_run": True}
+    monkeypatch.setattr(earlier_run, "_read", lambda path: path and saved)
+    trainer = compose_recipe(["resume=run", *[f"trainer.{limit}"] * bool(limit)]).trainer
+    trainer.count_steps(250)
+    assert trainer.max_steps == steps

@@ -98,3 +98,20 @@ def test_a_model_s_perplexity(tokenizer_folder, tmp_path):
     logits = load(rounded(source, tmp_path / "rounded", "int4"))[0](ids).logits[:, 256:-1]
     loss = F.cross_entropy(logits.flatten(0, 1), ids[:, 257:].flatten())
     assert figures.perplexity == pytest.approx(math.exp(loss.item()), rel=1e-3)
+
+
+def test_a_model_that_is_stored_quantised_trains_in_full_and_is_exported(tmp_path):
+    from moe_integrations.huggingface import upcycle
+    from moe_recipes.export.upcycled import as_stock
+    from moe_recipes.finetune import config, model
+    from tests.huggingface.models import tiny
+
+    quantize_experts(coded := upcycle(tiny("llama", None), 4), "int8")
+    coded.save_pretrained(tmp_path)
+    options = config.ModelConfig(str(tmp_path), None, None)
+    loaded = model.load_model(options, *model.read_config(options, 1), {})
+    assert all(parameter.requires_grad for parameter in loaded.parameters())
+    exported = as_stock(tmp_path)
+    assert not hasattr(exported.config, "quantization_config")
+    experts = exported.model.layers[0].mlp.experts, loaded.model.layers[0].mlp.experts
+    assert torch.equal(experts[0].down_proj, experts[1].w_out)

@@ -20,7 +20,7 @@ def moe_trainer(
         trainer_class: `Trainer` or a subclass, such as TRL's `SFTTrainer` or `DPOTrainer`.
         fsdp: FSDP2 for the dense weights and the experts' replicas, as `args.fsdp` also asks.
         rebalance_every: above 0, it calls `rebalance_experts` after every so many optimizer steps.
-        layout: options of `shard_experts`. By default a sharded model keeps its layout.
+        layout: options of `shard_experts`, but no mesh. By default a sharded model keeps its own.
     """
     from transformers import Trainer  # Slow to import, and it needs accelerate.
 

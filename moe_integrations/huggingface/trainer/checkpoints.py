@@ -70,7 +70,10 @@ class Checkpoints(Sharding):
         model = self.model
         model_state(model)  # It makes FSDP2 put its shards back.
         if getattr(model, "peft_config", None):
-            super()._load_from_checkpoint(str(folder))
+            if isinstance(model, PreTrainedModel):  # From an adapter's folder; Trainer knows none.
+                _load_adapter(folder, model)
+            else:
+                super()._load_from_checkpoint(str(folder))
             return
         if isinstance(model, PreTrainedModel) and not layers_in(model, MoE):
             # Its files may have other names and shapes, which only `from_pretrained` converts.
@@ -79,6 +82,15 @@ class Checkpoints(Sharding):
             with failing_together(None):
                 state = _read_weights(folder, model)
         model.load_state_dict(own_state_dict(model, state), strict=False)
+
+
+def _load_adapter(folder: Path, model: PreTrainedModel) -> None:
+    from peft import load_peft_weights, set_peft_model_state_dict
+
+    with failing_together(None):
+        stored = load_peft_weights(str(folder), "cpu")
+    weights = {name.removeprefix("base_model.model."): t for name, t in stored.items()}
+    set_peft_model_state_dict(model, weights, model.active_adapters()[0])
 
 
 def _read_weights(folder: Path, model: nn.Module) -> dict[str, Any]:

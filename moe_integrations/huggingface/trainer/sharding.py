@@ -19,9 +19,11 @@ from moe_integrations._toolkit.training import (
     shard_experts,
     sharded_layers,
 )
+from moe_integrations.huggingface.adopt import NoExpertsError
 from moe_integrations.huggingface.experts import is_experts
 from moe_integrations.huggingface.layer import IMPLEMENTATION
 from moe_integrations.huggingface.load import from_pretrained
+from moe_integrations.huggingface.upcycling import was_upcycled_in_memory
 
 _TRL_LOADER = "create_model_from_path"  # Each trainer's file in TRL imports it.
 
@@ -122,6 +124,12 @@ class Sharding(Trainer):
                 f"The process group has {size_of(None)} ranks, but the Trainer sees "
                 f"{args.world_size}; start it with torchrun, and on CPUs give use_cpu=True"
             )
+        if args.n_gpu > 1:
+            raise ValueError(
+                f"The Trainer would copy the model to {args.n_gpu} GPUs with nn.DataParallel; "
+                "start it with torchrun, or show it one GPU"
+            )
+        moves_or_splits = self.moe_options.rebalance_every or self._uses_fsdp
         fsdp = args.fsdp_config if args.fsdp else {}
         unsupported = ("xla", "cpu_offload", "activation_checkpointing", "min_num_params")
         refused = {
@@ -134,6 +142,9 @@ class Sharding(Trainer):
                 self.model, "is_distributed_loading_by_transformers", False
             ),
             "save_on_each_node": args.save_on_each_node,
+            # TRL would average the two models slot by slot.
+            "sync_ref_model beside rebalance_every or FSDP2": moves_or_splits
+            and getattr(args, "sync_ref_model", False),
             "auto_find_batch_size on several ranks": args.auto_find_batch_size
             and args.world_size > 1,
         }
@@ -149,7 +160,10 @@ def loading_sharded(trainer: Sharding) -> contextlib.ExitStack:
         loader = SimpleNamespace(from_pretrained=lambda _, **rest: stock(name, *args, **rest))
         # TRL's "auto" would spread one rank's weights over every device.
         options = {"device_map": None} | options
-        return from_pretrained(name, loader, **trainer.layout_options, **options)
+        try:
+            return from_pretrained(name, loader, **trainer.layout_options, **options)
+        except NoExpertsError:  # The reference of a model that has just been upcycled.
+            return stock(name, *args, **options)
 
     files = {sys.modules.get(base.__module__) for base in type(trainer).__mro__}
     return patch(*(f for f in files if hasattr(f, _TRL_LOADER)), **{_TRL_LOADER: Around(load)})
@@ -166,6 +180,11 @@ def _with_experts(model: nn.Module) -> nn.Module:
         raise ValueError(
             f"{type(model).__name__} has no experts that moe_trainer could shard. A dense model "
             "needs upcycle first"
+        )
+    if getattr(model, "peft_config", None) and was_upcycled_in_memory(model):
+        raise ValueError(
+            "The adapters would be saved for the dense model, and the new routers nowhere. Call "
+            "save_pretrained after upcycle, and load that folder"
         )
     return model
 

@@ -87,18 +87,19 @@ class Steps(Sharding):
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
         """Collective. The rows that fill up an epoch's last batch lose their labels."""
         count = super()._get_num_items_in_batch(batch_samples, device)
-        real_rows = self._real_rows()
-        if count is None or real_rows is None or not self.args.average_tokens_across_devices:
+        rows = self._real_rows()
+        if count is None or rows is None or not self.args.average_tokens_across_devices:
             return count
         last = batch_samples[-1]
+        real_labels = _labels_of_rows(last, *rows)
         for key in last.keys() & {"labels", "shift_labels"}:
-            last[key] = last[key].clone()
-            last[key][real_rows:] = _NO_LABEL
-        self._filled_up = last, real_rows / len(last["labels"])
+            last[key] = last[key].clone(memory_format=torch.contiguous_format)
+            last[key].view(-1)[real_labels:] = _NO_LABEL
+        self._filled_up = last, real_labels / last["labels"].numel()
         return super()._get_num_items_in_batch(batch_samples, device)
 
-    def _real_rows(self) -> int | None:
-        """How many of this rank's rows are new, if the latest batch repeats some on any rank."""
+    def _real_rows(self) -> tuple[int, int] | None:
+        """How many rows here are new, of how many, if the latest batch repeats some on any rank."""
         state = self.accelerator.gradient_state
         shard = state.active_dataloader if state.end_of_dataloader else None
         while shard is not None and not isinstance(shard, BatchSamplerShard):
@@ -107,7 +108,7 @@ class Steps(Sharding):
             return None
         rows = shard.batch_size // (shard.num_processes if shard.split_batches else 1)
         left = len(shard.batch_sampler.sampler) % (rows * shard.num_processes)
-        return min(max(left - shard.process_index * rows, 0), rows) if left else None
+        return (min(max(left - shard.process_index * rows, 0), rows), rows) if left else None
 
     def _backward(self, _: object, stock: Stock, loss: Tensor, **kwargs: Any) -> None:
         """The loss has been divided for accumulation by now, but not scaled for fp16."""
@@ -130,6 +131,16 @@ class Steps(Sharding):
         if "loss" in logs and (aux_loss := last_aux_loss(self.model)) is not None:
             logs.setdefault("aux_loss", aux_loss.item())
         super().log(logs, start_time)
+
+
+def _labels_of_rows(batch: Any, first: int, rows: int) -> int:
+    """How many elements of the labels belong to the `first` of the batch's `rows` examples."""
+    labels, positions = batch["labels"], batch.get("position_ids")
+    if first in (0, rows) or len(labels) > 1 or positions is None:
+        return labels.numel() * first // rows
+    # With `padding_free` they are one row. If each is packed too, their ends cannot be told.
+    starts = (positions.flatten() == 0).nonzero().flatten()
+    return int(starts[first]) if len(starts) == rows else labels.numel()
 
 
 class _AfterStep(TrainerCallback):

@@ -1,5 +1,6 @@
 """Conversations as tokens, by the tokenizer's chat template, and which of those are answers."""
 
+import itertools
 import os.path
 from collections.abc import Iterator
 from typing import Any
@@ -49,8 +50,11 @@ class ChatTemplate:
         """The tokens that end an answer."""
         turns = [{"role": role, "content": "a"} for role in ("user", "assistant")]
         tokens, _ = next(self.examples(Conversation(turns, [1], None, "--chat")))
-        closing = {int(tokens[-1])} & self.tokenizer.own.added_tokens_decoder.keys()
-        return closing | {self.tokenizer.own.eos_token_id} - {None}
+        own = self.tokenizer.own
+        added = own.added_tokens_decoder.keys()
+        # Phi closes a turn with one token, and after a line feed the text with another.
+        visible = (int(token) for token in tokens[::-1] if own.decode(token).strip())
+        return {*itertools.takewhile(added.__contains__, visible), own.eos_token_id} - {None}
 
     def _through(self, chat: Conversation, answer: int) -> tuple[str, int]:
         """The text up to the end of an answer's closing token, and where the answer starts."""

@@ -5,12 +5,20 @@ from typing import Any
 
 import transformers
 
-from moe_integrations import MoE
+from moe_integrations import MoE, dequantize_experts
 from moe_integrations.huggingface import from_pretrained
 from moe_recipes.export import stock
+from moe_recipes.finetune.model import holds_codes
 
 _SIBLINGS = {"llama": "Mixtral", "mistral": "Mixtral", "qwen2": "Qwen2Moe", "qwen3": "Qwen3Moe"}
-_NOT_COPIED = ("model_type", "architectures", "auto_map", "upcycled", "_name_or_path")
+_NOT_COPIED: tuple[str, ...] = (
+    "model_type",
+    "architectures",
+    "auto_map",
+    "upcycled",
+    "_name_or_path",
+)
+_NOT_COPIED += ("quantization_config",)
 
 
 def as_stock(folder: Path) -> Any:
@@ -20,6 +28,8 @@ def as_stock(folder: Path) -> Any:
     family = _SIBLINGS[config.model_type.removeprefix("upcycled_")]
     _refuse_what_it_lacks(config, family)
     model = from_pretrained(str(folder), dtype="auto")
+    if holds_codes(model):
+        dequantize_experts(model)
     weights = model.state_dict()
     for name, layer in model.named_modules():
         if isinstance(layer, MoE):

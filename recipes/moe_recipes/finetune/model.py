@@ -9,10 +9,11 @@ import torch.distributed as dist
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from moe_backends.quantized import FORMATS
-from moe_integrations import MoE, full_state_dict, quantize_experts
+from moe_integrations import MoE, dequantize_experts, full_state_dict, quantize_experts
 from moe_integrations._checks import check_choice
 from moe_integrations._patching import patch
 from moe_integrations.collectives.groups import failing_together
+from moe_integrations.experts.quantization import quantization_of
 from moe_integrations.huggingface import from_pretrained, upcycle
 from moe_integrations.huggingface.experts import is_experts
 from moe_integrations.huggingface.layer import IMPLEMENTATION
@@ -72,11 +73,17 @@ def load_model(
     loading: dict[str, Any] = _LOADING | {"dtype": dtypes_of(options, config)[0]}
     if upcycling is None:
         model = from_pretrained(name, quantize=options.quantize, **loading, **sharding)
+        if not (options.quantize or options.lora.rank) and holds_codes(model):
+            dequantize_experts(model)  # It was stored so, and all of it is to train.
     else:
         model = upcycle(AutoModelForCausalLM.from_pretrained(name, **loading), **upcycling)
         if options.quantize:
             quantize_experts(model, options.quantize)
     return with_adapters(model, options.lora, upcycling is not None) if options.lora.rank else model
+
+
+def holds_codes(model: Any) -> bool:
+    return any(map(quantization_of, model.modules()))
 
 
 def save_as(model: Any, folder: Path, dtype: torch.dtype) -> None:

@@ -26,6 +26,8 @@ def load_predictor(contents: dict[str, Any], _: int, quantize: str | None = None
         lora.leave_frozen_out_of_state(tuned)
     load_weights(tuned, contents, "model.")
     if quantize and quantize != given.get("quantize"):
+        if model.holds_codes(tuned):
+            raise ValueError(f"--quantize is {quantize}, but this run's experts are quantised")
         quantize_experts(tuned, quantize)
     return _predictor(tuned)
 

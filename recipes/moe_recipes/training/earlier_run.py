@@ -19,6 +19,7 @@ _TAKEN = {
     "init_from": ("model.", "router.", "data.tokenizer", "data.size", "data.white"),
 }
 _OF_THE_MACHINE = ("trainer.devices", "data.cache_dir")
+_LENGTH = {"trainer.max_steps", "trainer.epochs"}
 
 
 def with_its_recipe(arguments: Sequence[str]) -> list[str]:
@@ -39,8 +40,8 @@ def take_options(options: DictConfig, overrides: Sequence[str], recipe: str) -> 
         return
     given, saved = _values(overrides), _flat(contents["config"])
     now, defaults = _flat(options), _flat(hydra.compose("train", [f"recipe={recipe}"]))
-    if contents["step"] >= saved["trainer.max_steps"]:  # A finished run is being extended.
-        del saved["trainer.max_steps"]
+    if contents["step"] >= saved["trainer.max_steps"] or given.keys() & _LENGTH:  # It is extended.
+        saved = {name: value for name, value in saved.items() if name not in _LENGTH}
     for name, value in saved.items():
         # No choice of a group sets the norm, so `model=small` still resumes a run with LayerNorm.
         by_group = name.partition(".")[0] in given and name != "model.norm"
