@@ -12,8 +12,10 @@ README = (Path(__file__).parents[1] / "README.md").read_text("utf-8").replace("]
 
 
 def on_config(config: MkDocsConfig) -> None:
-    rows = re.findall(r"^\| \[(.+?)\]\((.+?)\) \|", README.partition("## Manual")[2], re.M)
-    config.nav = [{"Home": "index.md"}, *({title: page} for title, page in rows)]
+    config.nav = [{"Home": "index.md"}]
+    for section in README.partition("## Manual")[2].split("\n### ")[1:]:
+        rows = re.findall(r"^\| \[(.+?)\]\((.+?)\) \|", section, re.M)
+        config.nav.append({section.partition("\n")[0]: [{title: page} for title, page in rows]})
 
 
 def on_files(files: Files, config: MkDocsConfig) -> None:

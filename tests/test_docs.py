@@ -1,5 +1,6 @@
 """Runs the `python` blocks of each page, and then its `sh` blocks, with small sizes added."""
 
+import ast
 import functools
 import json
 import os
@@ -161,6 +162,17 @@ def test_each_one_line_change_is_in_the_code_that_its_page_runs():
     assert len(rows) == 6
     for page, change in rows:
         assert change in "".join(blocks(ROOT / page, "(?:python|sh)"))
+
+
+def test_each_message_in_troubleshooting_is_one_of_ours():
+    folders = (ROOT / name for name in ("moe_integrations", "backends", "recipes"))
+    trees = (ast.parse(file.read_bytes()) for folder in folders for file in folder.rglob("*.py"))
+    nodes = (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant))
+    source = "\n".join(str(node.value) for node in nodes)
+    page = (ROOT / "docs/troubleshooting.md").read_text("utf-8")
+    messages = re.findall(r"^\| `(.+?)` \|", page, re.M)
+    assert messages
+    assert [message for message in messages if message not in source] == []
 
 
 @each(PAGES)

@@ -292,7 +292,7 @@ def _choose_slices(placement: Placement, shard: Shard, call: Call, agreement: Ag
     if shard.slices == 1:
         return None
     token_elements = 2 * call.model_dim * sum(c.rows for c in agreement.calls) // shard.slices
-    token_bytes = token_elements * DTYPES[call.dtype].itemsize
+    token_bytes = token_elements * (DTYPES[call.dtype] or torch.float32).itemsize
     fewer_weights = sum(c.expert_bytes for c in agreement.calls) < token_bytes
     whole = {"auto": fewer_weights, "data": True, "model": False}[SLICE_MODES[call.slice_mode]]
     for counts in (agreement.sent, agreement.received) if whole else ():

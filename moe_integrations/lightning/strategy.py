@@ -160,7 +160,8 @@ class MoEStrategy(DDPStrategy):
         aux_loss = next((c for c in trainer.callbacks if isinstance(c, AuxLoss)), None)
         self._callbacks = [aux_loss or AuxLoss(), self._lockstep]
         self._run = run = contextlib.ExitStack()
-        run.enter_context(patch(trainer, callbacks=self._with_ours(trainer.callbacks)))
+        callbacks = self._missing_callbacks(trainer) + trainer.callbacks
+        run.enter_context(patch(trainer, callbacks=callbacks))
         run.enter_context(counting_all_experts(trainer))
         run.enter_context(patch(self.precision_plugin, clip_grad_by_norm=self._clip_by_norm))
         run.enter_context(patch(self.precision_plugin, clip_grad_by_value=self._clip_by_value))
@@ -177,12 +178,14 @@ class MoEStrategy(DDPStrategy):
                 # Overflows are spread in `post_backward`, so Lightning may unscale and clip.
                 leave_scaling_to(optimizer, False)
 
-    def _with_ours(self, callbacks: list[pl.Callback]) -> list[pl.Callback]:
-        return [ours for ours in self._callbacks if ours not in callbacks] + callbacks
+    def _missing_callbacks(self, trainer: Any) -> list[pl.Callback]:
+        return [ours for ours in self._callbacks if ours not in trainer.callbacks]
 
     def on_train_start(self) -> None:
-        trainer: Any = self._module.trainer  # The Tuner's finders have set the callbacks aside.
-        trainer.callbacks = self._with_ours(trainer.callbacks)
+        trainer: Any = self._module.trainer
+        for callback in self._missing_callbacks(trainer):  # A finder of the Tuner set it aside.
+            trainer.callbacks.append(callback)
+            callback.on_train_start(trainer, self._module)
         super().on_train_start()
 
     def configure_ddp(self) -> None:

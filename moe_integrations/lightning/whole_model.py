@@ -4,21 +4,22 @@ import contextlib
 from typing import Any
 
 from lightning.pytorch.callbacks import ModelSummary
+from lightning.pytorch.core import saving
 
 from moe_integrations._patching import Around, Stock, patch
 from moe_integrations._toolkit import storage
 from moe_integrations._toolkit.training import whole_sizes
 
 
-def load_file_or_folder(stock: Stock, path: Any, *args: Any, **kwargs: Any) -> Any:
+def _load_file_or_folder(stock: Stock, path: Any, *args: Any, **kwargs: Any) -> Any:
     """For `load_from_checkpoint`. The weights of a sharded checkpoint come whole, on the CPU."""
-    if not is_folder(path):
+    if not _is_folder(path):
         return stock(path, *args, **kwargs)
     stored = storage.Stored(path)
     return stored.manifest["extra"] | {"state_dict": stored.weights()}
 
 
-def is_folder(path: Any) -> bool:
+def _is_folder(path: Any) -> bool:
     if hasattr(path, "read") or str(path).startswith(("http://", "https://")):
         return False
     return storage.Location.of(path).is_dir()
@@ -36,3 +37,6 @@ def _summarise(callback: ModelSummary, stock: Stock, trainer: Any, module: Any) 
         for parameter, size in whole_sizes(module).items():
             sizes.enter_context(patch(parameter, numel=lambda size=size: size))
         stock(trainer, module)
+
+
+patch(saving, pl_load=Around(_load_file_or_folder))

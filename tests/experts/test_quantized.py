@@ -11,6 +11,7 @@ from torch import nn
 from moe_backends.quantized import FORMATS
 from moe_integrations import MoE, dequantize_experts, quantize_experts
 from tests import oracle
+from tests.experts.codes import assert_same_state, dequantized, refuses
 from tests.operators import Operators
 from tests.oracle import assert_near
 from tests.samples import SAMPLES
@@ -21,11 +22,6 @@ def quantized(format="int4", *sizes, **options):
     layer = MoE(*sizes or (44, 37, 4), **{"balance_weight": 0} | options)
     quantize_experts(layer, format)
     return layer
-
-
-def dequantized(model):
-    dequantize_experts(model := copy.deepcopy(model))
-    return model
 
 
 def outcome(model, x):
@@ -43,10 +39,6 @@ def assert_same_outcome(model, twin, x, tolerance=1e-5):
     assert mine.keys() == right.keys()
     for name in right:
         assert_near(mine[name], right[name], tolerance, name)
-
-
-def assert_same_state(model, state):
-    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("backend", ["auto", "reference"])
@@ -163,13 +155,6 @@ def test_the_sample_of_version_1(format):
 
 def two_layers():
     return nn.Sequential(MoE(32, 32, 2), MoE(32, 32, 2))
-
-
-def refuses(model, message, function, *arguments):
-    before = copy.deepcopy(model.state_dict())
-    with pytest.raises(ValueError, match=message):
-        function(*arguments)
-    assert_same_state(model, before)
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -1e300])

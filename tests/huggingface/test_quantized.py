@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, FineGrainedFP8Config, Mxfp4Config
 from moe_integrations import dequantize_experts, full_state_dict, quantize_experts, shard_experts
 from moe_integrations.huggingface import from_pretrained, quantized_files, upcycle
 from tests import ranks
-from tests.experts.test_quantized import assert_same_state, dequantized, refuses
+from tests.experts.codes import assert_same_state, dequantized, refuses
 from tests.huggingface.models import assert_same, batch, gradients, share, tiny
 from tests.oracle import assert_near
 from tests.ranks import here, run_ranks

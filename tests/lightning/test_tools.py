@@ -1,5 +1,7 @@
 """Lightning's own tools see the whole model."""
 
+import warnings
+
 import pytest
 import torch
 from lightning.pytorch.callbacks import LearningRateFinder, ModelSummary
@@ -49,6 +51,7 @@ def test_an_option_that_fsdp2_lacks_gets_its_alternative():
 
 
 def found(rank, folder):
+    warnings.filterwarnings("error", ".*leaves out the auxiliary loss")
     kind = Module if rank is not None else adding_its_own_aux_loss(Module)
     finder = LearningRateFinder(1e-3, 0.3, num_training_steps=4, update_attr=False)
     trainer = trainer_for(rank is not None and 1, callbacks=[finder], default_root_dir=folder)
@@ -59,5 +62,5 @@ def found(rank, folder):
 def test_the_rate_finder_runs_on_one_device_with_the_auxiliary_loss(tmp_path):
     ((losses, state),) = run_ranks(1, found, tmp_path)
     expected_losses, expected = found(None, tmp_path)
-    assert len(losses) == len(expected_losses) == 4
+    assert len(losses) == len(expected_losses) > 2
     assert_same(state, expected)

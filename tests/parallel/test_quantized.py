@@ -17,7 +17,7 @@ from moe_integrations import (
 )
 from moe_integrations.checkpoint import load_checkpoint, save_checkpoint
 from moe_integrations.collectives.dtensors import whole
-from tests.experts.test_quantized import assert_same_state, dequantized, refuses
+from tests.experts.codes import assert_same_state, dequantized, refuses
 from tests.oracle import assert_near
 from tests.ranks import reused, run_ranks
 

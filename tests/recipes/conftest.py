@@ -26,3 +26,10 @@ def tokenizer_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tokenizer")
     transformers.TokenizersBackend(tokenizer_object=bpe, eos_token="<end>").save_pretrained(folder)
     return folder
+
+
+@pytest.fixture(scope="module")
+def pretrained(tmp_path_factory, tokenizer_folder):
+    from tests.recipes.pretrained import save_models
+
+    return save_models(tmp_path_factory.mktemp("models"), tokenizer_folder)

@@ -8,8 +8,8 @@ import torch
 
 from moe_recipes import cli
 from tests.ranks import _context
+from tests.recipes.pretrained import write
 from tests.recipes.runs import CHAT_TEMPLATE, CHATS
-from tests.recipes.test_chats import write
 
 pytest.importorskip("trl")
 

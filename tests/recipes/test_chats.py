@@ -18,8 +18,8 @@ from moe_recipes.corpus.tokenizer import PretrainedTokenizer
 from moe_recipes.train import compose_recipe
 from moe_recipes.training import checkpoint
 from moe_recipes.training.batches import EpochSampler
+from tests.recipes.pretrained import SIZES, write
 from tests.recipes.runs import CHAT_TEMPLATE, CHATS, command, moe_train, refusal, signalling
-from tests.recipes.test_finetune import SIZES
 
 transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
@@ -32,11 +32,6 @@ RUN += ["optimizer.lr=0.02", "optimizer.warmup_steps=0", "logger=csv"]
 def say(*contents):
     roles = ["user", "assistant"] * len(contents)
     return [{"role": r, "content": content} for r, content in zip(roles, contents, strict=False)]
-
-
-def write(path, records):
-    path.write_text("".join(json.dumps(record) + "\n" for record in records))
-    return path
 
 
 @pytest.fixture

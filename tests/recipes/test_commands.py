@@ -38,7 +38,7 @@ def test_a_run_leaves_a_summary_and_both_logs(run):
     summary = json.loads((run / "summary.json").read_text())
     assert (summary["recipe"], summary["steps"], summary["world_size"]) == ("lm", 5, 2)
     assert summary["backend"] == moe_backends.select("cpu").name
-    assert summary["parameters"] == 2 * 256 * 8 + 4 * 8 * 8 + 3 * 2 * 8 + 2 * (8 + 3 * 4 * 8)
+    assert summary["parameters"] == 2 * 256 * 8 + 4 * 8 * 8 + 3 * 8 + 2 * (8 + 3 * 4 * 8)
     assert min(summary["tokens_per_second"], summary["peak_memory_bytes"]) > 0
 
     rows = list(csv.DictReader((run / "logs/version_0/metrics.csv").read_text().splitlines()))

@@ -149,8 +149,8 @@ def test_the_first_checkpoint_format_opens(capsys):
 def test_generate_refuses_what_is_not_its_checkpoint(tmp_path):
     saved = torch.load(SAMPLE, weights_only=True)
     cases = {
-        "has format 2": saved | {"moe_recipe": {"version": 2}},
-        "predicts no text": saved | {"moe_recipe": {"version": 1, "recipe": "vision"}},
+        "has format 3": saved | {"moe_recipe": {"version": 3}},
+        "predicts no text": saved | {"moe_recipe": saved["moe_recipe"] | {"recipe": "vision"}},
         "not a checkpoint": {"a": 1},
         "is damaged": {"code": nn.Identity()},
     }

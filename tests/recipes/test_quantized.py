@@ -14,8 +14,8 @@ from moe_recipes.arguments import QUANTIZED_FORMATS
 from moe_recipes.bench import compare
 from moe_recipes.corpus.tokenizer import PretrainedTokenizer
 from tests.operators import Operators
+from tests.recipes.pretrained import RUN, load, val_loss_of
 from tests.recipes.runs import TEXT, moe_train
-from tests.recipes.test_finetune import RUN, load, models, val_loss_of  # noqa: F401
 from tests.samples import SAMPLES
 
 
@@ -46,10 +46,10 @@ def test_the_commands_offer_every_format():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("rank", [2, "null"])
-def test_finetuning_starts_from_the_codes(rank, models, text, tmp_path, capsys):  # noqa: F811
-    options = f"model.name={models / 'mixtral'}", f"data.path={text}", f"model.lora.rank={rank}"
+def test_finetuning_starts_from_the_codes(rank, pretrained, text, tmp_path, capsys):
+    options = f"model.name={pretrained / 'mixtral'}", f"data.path={text}", f"model.lora.rank={rank}"
     summary = moe_train(run := tmp_path / "run", *RUN, *options, "model.quantize=int4")
-    start = rounded(models / "mixtral", tmp_path / "rounded", "int4")
+    start = rounded(pretrained / "mixtral", tmp_path / "rounded", "int4")
     assert summary["world_size"] == 2
     assert summary["val_loss"] + 0.1 < summary["initial_val_loss"] == val_loss_of(start)
     assert formats_used(capsys, run) == {"int4"}
@@ -59,19 +59,19 @@ def test_finetuning_starts_from_the_codes(rank, models, text, tmp_path, capsys):
 
 
 @pytest.mark.slow
-def test_an_upcycled_model_is_saved_with_its_adapters_merged(models, text, tmp_path):  # noqa: F811
-    options = f"model.name={models / 'llama'}", f"data.path={text}", "model.lora.rank=2"
+def test_an_upcycled_model_is_saved_with_its_adapters_merged(pretrained, text, tmp_path):
+    options = f"model.name={pretrained / 'llama'}", f"data.path={text}", "model.lora.rank=2"
     summary = moe_train(tmp_path, *RUN, *options, "model.quantize=nf4", "trainer.devices=1")
     assert summary["initial_val_loss"] > summary["val_loss"] == val_loss_of(tmp_path / "model")
 
 
-def test_generating_from_a_folder(models, tmp_path, capsys):  # noqa: F811
-    source, option = models / "mixtral", ("--quantize", "mxfp4")
+def test_generating_from_a_folder(pretrained, tmp_path, capsys):
+    source, option = pretrained / "mixtral", ("--quantize", "mxfp4")
     assert formats_used(capsys, source, *option) == {"mxfp4"}
     same = rounded(source, tmp_path / "rounded", "mxfp4")
     assert generated(capsys, source, *option) == generated(capsys, same)
     with pytest.raises(SystemExit):
-        generated(capsys, models / "llama", *option)
+        generated(capsys, pretrained / "llama", *option)
 
 
 def test_generating_from_a_checkpoint_of_lm(capsys):

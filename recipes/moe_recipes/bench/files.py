@@ -19,6 +19,8 @@ def write(results: Sequence[Result], setting: str, path: Path) -> None:
         entry = dataclasses.asdict(result)
         if isinstance(result.case, Case):
             entry["case"]["shape"] = result.case.shape._asdict()
+            if result.case.quantize is None:  # Then the first release reads the file too.
+                del entry["case"]["quantize"]
             document["results"].append(entry)
         else:
             document.setdefault("model_results", []).append(entry)

@@ -1,5 +1,7 @@
 """The decoder: pre-norm blocks of rotary attention and an MoE layer."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -71,12 +73,12 @@ class DenseMLP(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, config: ModelConfig, mlp: nn.Module) -> None:
+    def __init__(self, config: ModelConfig, build_mlp: Callable[[], nn.Module]) -> None:
         super().__init__()
         self.attention_norm = _NORMS[config.norm](config.dim, NORM_EPS)
         self.attention = Attention(config.dim, config.heads, config.kv_heads or config.heads)
         self.moe_norm = _NORMS[config.norm](config.dim, NORM_EPS)
-        self.moe = mlp
+        self.moe = build_mlp()
 
     def forward(self, x: Tensor, cache: Cache | None) -> Tensor:
         x = x + self.attention(self.attention_norm(x), cache)
@@ -99,7 +101,7 @@ class Decoder(nn.Module):
             return build_moe(*sizes, router, backend, shared_hidden_dim=config.shared_hidden_dim)
 
         self.embedding = nn.Embedding(vocabulary, config.dim)
-        self.blocks = nn.ModuleList(Block(config, mlp(layer)) for layer in range(config.layers))
+        self.blocks = nn.ModuleList(Block(config, partial(mlp, n)) for n in range(config.layers))
         self.norm = _NORMS[config.norm](config.dim, NORM_EPS)
         self.head = nn.Linear(config.dim, vocabulary, bias=False)
 
