@@ -76,12 +76,13 @@ def _empty_block(stock: type) -> Block:
 def add_experts(model: nn.Module, args: Any, config: MoEConfig) -> None:
     """In place. `args` is the model's own configuration, and `config` its MoE flags."""
     sparse: dict[Any, str] = {}  # Each layer's side. Languages may share a layer.
-    pruned = False
+    sides, pruned = set(), False
     for stack in [m for m in model.modules() if isinstance(m, nn.ModuleList)]:
         layers = [stack[index] for index in range(len(stack))]  # Iterating would apply LayerDrop.
         if not layers or not all(isinstance(layer, _STOCK_LAYERS) for layer in layers):
             continue
         side = "decoder" if isinstance(layers[0], TransformerDecoderLayerBase) else "encoder"
+        sides.add(side)
         kept = _kept_layers(args, side, len(layers))
         chosen = [i for i, was in enumerate(kept or range(len(layers))) if config.has(side, was)]
         if kept:
@@ -92,6 +93,7 @@ def add_experts(model: nn.Module, args: Any, config: MoEConfig) -> None:
         sparse |= {layers[index]: side for index in chosen}
         for layer in layers:
             _make_block(layer)
+    _check_sides(config, sides)
     wanted = config.moe_freq != 0 or config.encoder_moe_freq or config.decoder_moe_freq
     if wanted and not (sparse or pruned or [] in map(config.listed, ("encoder", "decoder"))):
         raise ValueError("no layer is an MoE; lower --moe-freq, or set it to 0 for a dense model")
@@ -111,6 +113,15 @@ def add_experts(model: nn.Module, args: Any, config: MoEConfig) -> None:
             block.fc1, block.fc2 = nn.Linear(dim, width), nn.Linear(width, dim)
         else:
             _replace_feed_forward(block, args, config, routed)
+
+
+def _check_sides(config: MoEConfig, sides: set[str]) -> None:
+    """`sides` are those on which the model has fairseq's transformer layers."""
+    if not sides:
+        raise ValueError("the model has no list of fairseq's transformer layers to put experts in")
+    for side in {"encoder", "decoder"} - sides:
+        if config.listed(side):
+            raise ValueError(f"the model has no {side} layers; give --{sides.pop()}-moe-layers")
 
 
 def _kept_layers(args: Any, side: str, count: int) -> list[int] | None:
@@ -173,6 +184,7 @@ def _accept_dense_weights(block: Block, state: dict[str, Tensor], prefix: str, *
     start |= {n: torch.zeros_like(t) for n, t in start.items() if n.endswith("_out")}
     start |= {f"experts.{n}": t.expand(layer.num_experts, *t.shape) for n, t in dense.items()}
     state.update({f"{prefix}moe_layer.{name}": tensor for name, tensor in start.items()})
+    layer.upcycled = True
     logger.info("each expert of %s starts as the dense network", prefix[:-1])
     if flags := layer.config.unlike_dense():
         logger.warning("with %s, %s may not start with its dense output", flags[0], prefix[:-1])

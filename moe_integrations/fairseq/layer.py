@@ -27,6 +27,8 @@ from moe_integrations.fairseq.config import MoEConfig
 class MoELayer(MoE):
     """It starts on the meta device, so that a rank allocates only the experts that it keeps."""
 
+    upcycled = False  # Whether its experts have been loaded from a dense network.
+
     def __init__(
         self, config: MoEConfig, dim: int, hidden_dim: int, layers: int, **experts: Any
     ) -> None:

@@ -1,5 +1,6 @@
 """Flags that cannot give the right answer with experts stop a run at its start, with one line."""
 
+import argparse
 import contextlib
 import dataclasses
 import sys
@@ -18,6 +19,7 @@ from moe_integrations.fairseq.optimizers import ONE_BIT_OPTIMIZERS
 
 OTHER_DDP_BACKENDS = ("fully_sharded", "slowmo")
 _NOT_ELEMENT_WISE = ("adafactor", "composite", "cpu_adam", "lamb")
+_OUR_KEYS = {entry.name for entry in dataclasses.fields(MoEConfig)} - {"_name"}
 
 
 def _other_parallelism(cfg: Any) -> dict[str, Any]:
@@ -88,8 +90,23 @@ def check_takes_our_keys(node: DictConfig) -> None:
     """Under Hydra, most of fairseq's models ignore a key that they do not know."""
     name = node.get("_name")
     model = models.ARCH_MODEL_REGISTRY.get(name) or models.MODEL_REGISTRY.get(name, object)
-    ours = {entry.name for entry in dataclasses.fields(MoEConfig)} - {"_name"}
-    if model.__module__.startswith("fairseq.") and not ours.isdisjoint(node):
+    if model.__module__.startswith("fairseq.") and not _OUR_KEYS.isdisjoint(node):
+        raise Refused(how_to_get_experts("model._name=", name))
+
+
+def check_declares_our_keys(node: Any) -> None:
+    """The same for a --user-dir's model, which is known only later, and has got no experts.
+
+    It may have an MoE of another library, with flags of its own under our names.
+    """
+    if not isinstance(node, DictConfig) or not (given := set(filter(node.get, _OUR_KEYS))):
+        return
+    name = node.get("_name")
+    if name not in models.ARCH_MODEL_REGISTRY or name in models.MODEL_DATACLASS_REGISTRY:
+        return  # A dataclass refuses a key that it lacks.
+    parser = argparse.ArgumentParser(argument_default=argparse.SUPPRESS)
+    models.ARCH_MODEL_REGISTRY[name].add_args(parser)
+    if given - {action.dest for action in parser._actions}:
         raise Refused(how_to_get_experts("model._name=", name))
 
 

@@ -56,6 +56,8 @@ def _init(
         refusals.check_for_experts(cfg)
         cfg.common.fp16_no_flatten_grads = True  # In a flat copy, experts could not be told apart.
         training.shard(model)
+    else:
+        refusals.check_declares_our_keys(cfg.model)
     stock(cfg, task, model, *args, **kwargs)
 
 
@@ -129,14 +131,26 @@ def _save_checkpoint(stock: Stock, cfg: Any, trainer: Trainer, *args: Any) -> An
 
 
 def _load_checkpoint(
-    trainer: Trainer, stock: Stock, filename: str, *args: Any, **kwargs: Any
+    trainer: Trainer,
+    stock: Stock,
+    filename: str,
+    reset_optimizer: bool = False,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     with rank_files.reading_own_file(trainer, filename) as file:
         try:
-            extra_state = stock(file, *args, **kwargs)
+            extra_state = stock(file, reset_optimizer, *args, **kwargs)
         except Exception as error:  # fairseq replaces the reason with "Cannot load".
             if isinstance(error.__context__, Refused):
                 raise Refused(f"{filename!r}: {error.__context__}") from None
+            layers = moe_layers(trainer.get_model())
+            upcycled = any(getattr(layer, "upcycled", False) for layer in layers)
+            if upcycled and not reset_optimizer and error.__context__ is None:
+                raise Refused(
+                    f"{filename!r} has dense layers, and their optimizer state does not fit "
+                    "experts; start from it with --finetune-from-model or --reset-optimizer"
+                ) from error
             raise
     checkpoints.resume_at_the_same_batch(trainer, extra_state)
     return extra_state

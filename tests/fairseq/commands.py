@@ -23,6 +23,7 @@ from tests.ranks import free_port
 BIN = Path(sys.executable).parent
 SECONDS = 120
 
+OWN = "--user-dir", Path(__file__).with_name("own_models")
 SIZES = "--{0}-layers 2 --{0}-embed-dim 16 --{0}-ffn-embed-dim 24 --{0}-attention-heads 2 "
 LOOP = (
     "--cpu --batch-size 4 --required-batch-size-multiple 1 --num-workers 0 --log-format json "

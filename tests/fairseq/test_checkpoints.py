@@ -280,6 +280,17 @@ def test_upcycling_says_what_changes_the_dense_function(dense, pairs, tmp_path):
     assert "the experts need its width, 24" in refusal
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_restoring_a_dense_file_needs_a_new_optimizer(dense, pairs, tmp_path, ranks):
+    path, loss = dense
+    command = "train", pairs, MOE, STATE, "--lr 1e-30 --max-epoch 3 --restore-file", path
+    command += "--no-save --save-dir", tmp_path
+    refusal = run(*command, ranks=ranks, fails=True).splitlines()[-1]
+    assert refusal.endswith("with --finetune-from-model or --reset-optimizer")
+    assert logged(run(*command, "--reset-optimizer", ranks=ranks), "valid")["loss"] == loss
+
+
 def _load_as_a_script_does(path):
     return torch.load(path, map_location="cpu")["cfg"]["model"].arch
 

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.fairseq.commands import SIZES, load, logged, run
+from tests.fairseq.commands import LM, LOOP, OWN, SIZES, load, logged, run
 
 # The flags of the branch's benchmark, at a small size.
 BRANCH = (
@@ -61,6 +61,23 @@ def hydra(data, folder, *options, **kwargs):
 def test_our_key_in_a_stock_model_is_refused(sentences, tmp_path, model, ours):
     output = hydra(sentences, tmp_path, model, "+model.moe_freq=2", fails=True)
     assert output.endswith(f"give model._name={ours}\n")
+
+
+@pytest.mark.slow
+def test_our_key_in_a_users_dense_model_is_refused_unless_it_is_its_own(sentences, tmp_path):
+    model = "task=masked_lm criterion=masked_lm +model._name=own_dense +model.max_positions=512"
+    options = [model, f"common.user_dir={OWN[1]}", *(f"+model.encoder_{size}" for size in SMALL)]
+    output = hydra(sentences, tmp_path, *options, "+model.moe_freq=2", fails=True)
+    assert output.endswith("register_moe('own_dense') in a --user-dir\n")
+    hydra(sentences, tmp_path, *options, "+model.moe_expert_count=2")
+
+
+def test_experts_in_layers_that_the_model_lacks_are_refused(sentences, pairs, tmp_path):
+    lm = f"{LM} --arch transformer_lm_moe --encoder-moe-layers 0 --save-dir"
+    output = run("train", sentences, lm, tmp_path, fails=True)
+    assert output.endswith("no encoder layers; give --decoder-moe-layers\n")
+    output = run("train", pairs, *OWN, LOOP, "--arch lstm_moe --save-dir", tmp_path, fails=True)
+    assert "no list of fairseq's transformer layers" in output.splitlines()[-1]
 
 
 @pytest.mark.slow

@@ -2,17 +2,15 @@
 
 import re
 import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
-from tests.fairseq.commands import DENSE, LOOP, SIZES, assert_same_weights, load, logged, run
+from tests.fairseq.commands import DENSE, LOOP, OWN, SIZES, assert_same_weights, load, logged, run
 from tests.fairseq.conftest import preprocess
 
-OWN = "--user-dir", Path(__file__).with_name("own_models")
 ENCODER, BOTH = SIZES.format("encoder"), SIZES.format("encoder") + SIZES.format("decoder")
 EXPERTS = f"{LOOP} --moe-expert-count 4 --moe-gate-loss-wt 0 --max-update 2 --attention-dropout 0"
 MASKED = f"--task masked_lm --criterion masked_lm --tokens-per-sample 16 --mask-prob 0.4 {ENCODER}"

@@ -1,12 +1,14 @@
 """A user's --user-dir: a model with an `MoE` of its own, and experts for another of fairseq's."""
 
 from fairseq.models import register_model, register_model_architecture
+from fairseq.models.roberta import RobertaModel
 from fairseq.models.transformer import TransformerModel
 
 from moe_integrations import MoE
 from moe_integrations.fairseq import register_moe
 
 register_moe("transformer_align")
+register_moe("lstm")
 
 
 @register_model("own")
@@ -23,4 +25,15 @@ class OwnModel(TransformerModel):
         return model
 
 
-register_model_architecture("own", "own")(lambda args: None)
+@register_model("own_dense")
+class OwnDenseModel(RobertaModel):
+    """It has one flag under a name of ours, as a model with another library's MoE would."""
+
+    @staticmethod
+    def add_args(parser):
+        RobertaModel.add_args(parser)
+        parser.add_argument("--moe-expert-count", type=int)
+
+
+for name in ("own", "own_dense"):
+    register_model_architecture(name, name)(lambda args: None)
