@@ -31,11 +31,10 @@ _MODULES = {
     "tutel.gates.cosine_top": "gates",
     "tutel.gates.top": "gates",
     "tutel.checkpoint": None,
-    "tutel.checkpoint.gather": "checkpoint.gather",
-    "tutel.checkpoint.scatter": "checkpoint.scatter",
     "tutel.launcher": None,
-    "tutel.launcher.run": "launcher.run",
 }
+# These get our folders of the same names, since `python -m` cannot run a module under an alias.
+_WITH_COMMANDS = ("tutel.checkpoint", "tutel.launcher")
 # Each of these modules has a second name for its class.
 _SECOND_NAMES = {
     "tutel.experts.ffn": ("ExpertModule", "FusedExpertsNetwork"),
@@ -56,6 +55,8 @@ def install() -> None:
             module = module_from_spec(ModuleSpec(name, None, origin=__name__, is_package=True))
         else:
             module = importlib.import_module(f"moe_integrations.tutel.{ours}")
+        if name in _WITH_COMMANDS:
+            module.__path__.append(str(Path(__file__).with_name(name.partition(".")[2])))
         if name in _SECOND_NAMES:
             second, first = _SECOND_NAMES[name]
             module = StandIn(module, **{second: getattr(module, first)})

@@ -3,6 +3,7 @@
 Its model groups are runs of consecutive ranks, and its data groups go across them.
 """
 
+import atexit
 import os
 import time
 from dataclasses import dataclass
@@ -81,6 +82,8 @@ def create_groups_from_world(
         kind = _DEVICE_TYPES[include_init]
         if dist.is_initialized() or "RANK" in os.environ or launched_ranks()[1] > 1:
             device = init_distributed(kind).device
+            atexit.unregister(_let_gloo_finish)
+            atexit.register(_let_gloo_finish)
         else:
             device = torch.device(kind if kind == "cpu" else f"{kind}:0")
     size, rank = size_of(parent_group), rank_in(parent_group)
@@ -99,6 +102,16 @@ def create_groups_from_world(
         session.model_group = everyone if model_size == size else placement.group("exchange")
         session.data_group = everyone if model_size == 1 else placement.group("replicas")
     return session
+
+
+def _let_gloo_finish() -> None:
+    """Tutel's programs end right after a collective, and with their process group in place.
+
+    A thread of gloo may still have to free that collective's tensors, and aborts the process if it
+    asks for the GIL once Python is shutting down. Destroying the group would not end its threads,
+    since the program holds it through the session.
+    """
+    time.sleep(0.1)
 
 
 def create_standalone_group() -> ProcessGroup | None:

@@ -15,6 +15,4 @@ layer(torch.ones(3, 4)).sum().backward()
 session.dist_print("experts:", layer.num_global_experts, *sys.argv[1:])
 net.barrier()
 assert torch.distributed.is_initialized() == ("RANK" in os.environ)
-if session.is_distributed:
-    torch.distributed.destroy_process_group()
 """

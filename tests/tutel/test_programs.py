@@ -178,6 +178,12 @@ def test_the_alias_follows_torchs_launcher_into_a_programs_children(tmp_path):
     ]
 
 
+@pytest.mark.slow
+def test_tutels_commands_run_under_their_own_names():
+    command = [sys.executable, "-m", "moe_integrations.tutel", "-m", "tutel.checkpoint.gather"]
+    assert "--inputs" in subprocess.check_output([*command, "--help"], text=True)
+
+
 def test_the_layer_compiles_whole():
     layer, x = build(), torch.randn(5, 4)
     assert_near(torch.compile(layer, fullgraph=True, backend="eager")(x), layer(x), 1e-6)
