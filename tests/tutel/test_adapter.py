@@ -10,17 +10,11 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from moe_integrations import full_state_dict, serve_experts
-from moe_integrations.tutel import fast_cumsum_sub_one, fast_dispatcher, moe_layer, net, system
+from moe_integrations.tutel import fast_cumsum_sub_one, fast_dispatcher, net, system
 from tests.oracle import assert_near
 from tests.ranks import run_ranks
+from tests.tutel.layers import FFN, GATE, build
 from tests.tutel.program import PROGRAM
-
-FFN = {"type": "ffn", "count_per_node": 4, "hidden_size_per_expert": 6}
-GATE = {"type": "top", "k": 2, "capacity_factor": 0}
-
-
-def build(gate=GATE, experts=FFN, **options):
-    return moe_layer(gate, 4, experts, **{"seeds": (1, 1, 1)} | options)
 
 
 def test_the_attributes_that_programs_use():

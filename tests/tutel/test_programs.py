@@ -13,7 +13,7 @@ from moe_integrations.tutel import dispatch, kernels, moe
 from moe_integrations.tutel.experts import FusedExpertsNetwork
 from tests.oracle import assert_near
 from tests.ranks import free_port, run_ranks
-from tests.tutel.test_adapter import FFN, GATE, build
+from tests.tutel.layers import FFN, GATE, build
 
 
 def frozen_bias_in_ddp(rank):
