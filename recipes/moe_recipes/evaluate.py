@@ -9,10 +9,13 @@ from typing import Any
 import lightning.pytorch as pl
 
 from moe_recipes.config import override
+from moe_recipes.corpus.conversations import holds_conversations
 from moe_recipes.train import compose_recipe
 from moe_recipes.training import checkpoint
 from moe_recipes.training.launch import choose_device
 from moe_recipes.training.run import quieten_lightning
+
+_TOKENS_AT_ONCE = 4096
 
 
 def evaluate(source: Path, text: Path | None, as_json: bool) -> None:
@@ -29,6 +32,10 @@ def _validate(path: Path, text: Path | None) -> dict[str, float]:
     config: Any = compose_recipe([override("resume", path)])
     if text is not None:
         config.data.path = config.data.val_path = str(text)
+        if not holds_conversations(config.data):
+            config.data.path = None  # As training data, a short text would be refused.
+    if context := getattr(config.data, "context", None):  # A step's batch may be for many ranks.
+        config.data.batch_size = min(config.data.batch_size, max(_TOKENS_AT_ONCE // context, 1))
     quieten_lightning()
     pl.seed_everything(config.seed, verbose=False)  # Upcycling draws routers, which LoRA leaves.
     module = config.module()(config)

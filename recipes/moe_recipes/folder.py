@@ -14,6 +14,8 @@ from moe_recipes.config import INPUTS, Recipe, dotted, listed
 from moe_recipes.files import remove
 
 _LOCK = ".moe-train.lock"
+# Users give these names to their own copies too, so they are a run's only if it has left the mark.
+_KEPT, _KEPT_MARK = r"checkpoints/(best|step-\d+)\.(ckpt|partial|ckpt\.partial)", ".moe-train.kept"
 # What a run writes: a regular expression for each part of a path.
 _EVERY_RUN = (
     r"checkpoints/last\.(ckpt|partial|ckpt\.partial)",
@@ -22,7 +24,6 @@ _EVERY_RUN = (
 )
 _LIGHTNING = (
     *_EVERY_RUN,
-    r"checkpoints/(best|step-\d+)\.(ckpt|partial|ckpt\.partial)",
     r"logs/version_\d+/metrics\.csv|hparams\.yaml",
     r"tensorboard/version_\d+/events\.out\.tfevents\..+|hparams\.yaml",
 )
@@ -47,7 +48,8 @@ _OUTPUTS = {
 
 def outputs_in(folder: Path) -> list[Path]:
     """What a run has written to `folder`."""
-    return _named_as_outputs(folder, recipe) if (recipe := _recipe_in(folder)) else []
+    recipe, keeps = _recipe_in(folder), (folder / _KEPT_MARK).exists()
+    return _named_as_outputs(folder, recipe, keeps) if recipe else []
 
 
 def resumes_in_place(config: Recipe, resume: Path | None) -> bool:
@@ -74,7 +76,14 @@ def claim_folder(config: Recipe, resume: Path | None) -> Iterator[None]:
                 for parent in path.relative_to(folder).parents[:-1]:
                     (folder / parent).rmdir()
         (folder / "checkpoints").mkdir(exist_ok=True)
+        if _keeps_more(config):
+            (folder / _KEPT_MARK).touch()
         yield
+
+
+def _keeps_more(config: Recipe) -> bool:
+    options = dotted(dataclasses.asdict(config))
+    return options.get("trainer.keep_best") or options.get("trainer.keep_checkpoints", 1) > 1
 
 
 def _locked(folder: Path) -> Any:
@@ -88,14 +97,19 @@ def _locked(folder: Path) -> Any:
 
 def _outdated(config: Recipe, resume: Path | None) -> list[Path]:
     """What must go before this run starts. Raises unless it may."""
-    if resumes_in_place(config, resume):
-        return []
     outputs = outputs_in(folder := Path(config.output_dir))
-    if foreign := [path for path in _named_as_outputs(folder, config.name) if path not in outputs]:
+    named, in_place = (
+        _named_as_outputs(folder, config.name, _keeps_more(config)),
+        resumes_in_place(config, resume),
+    )
+    own = outputs + (_named_as_outputs(folder, config.name, False) if in_place else [])
+    if foreign := [path for path in named if path not in own]:
         raise ValueError(
             f"{str(foreign[0])!r} is not known to be a run's, and this one would write over it; "
             "move it, or choose another output_dir"
         )
+    if in_place:
+        return []
     if outputs and not config.overwrite:
         taken = dict.fromkeys(path.relative_to(folder).parts[0] for path in outputs)
         raise ValueError(
@@ -121,9 +135,10 @@ def _is_among(path: Path, outputs: list[Path], folder: Path) -> bool:
     return any(output.is_relative_to(path) or path.is_relative_to(output) for output in real)
 
 
-def _named_as_outputs(folder: Path, recipe: str) -> list[Path]:
+def _named_as_outputs(folder: Path, recipe: str, keeps: bool) -> list[Path]:
     found = []
-    for pattern in _OUTPUTS.get(recipe, _LIGHTNING):
+    kept = (_KEPT, re.escape(_KEPT_MARK)) if keeps else ()
+    for pattern in (*_OUTPUTS.get(recipe, _LIGHTNING), *kept):
         paths = [folder]
         for part in pattern.split("/"):
             inner = (path for outer in paths if outer.is_dir() for path in outer.iterdir())

@@ -1,6 +1,7 @@
 """Text files, as people save them."""
 
 import codecs
+import importlib
 import lzma
 import os
 import re
@@ -10,13 +11,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import charset_normalizer
-from fsspec.compression import compr
-from fsspec.utils import infer_compression
 
 MAX_FILE_BYTES = 256 * 2**20  # Of what is read whole: a line, a JSON array, or with `read_text`.
 BLOCK_BYTES = 2**22
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
-_COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
+_ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
+_COMPRESSED = {".gz": "gzip", ".bz2": "bz2", ".xz": "lzma", ".zst": _ZSTD}  # Their modules.
+_TAR = re.compile(rb"(?s).{257}ustar(\x0000|  \x00)")
 
 Note = Callable[[str], None]  # Takes a line about a guess that may be wrong.
 
@@ -85,17 +86,20 @@ def _decoded(path: Path, given: str | None, note: Note) -> Iterator[tuple[str, b
 
 def _byte_blocks(path: Path) -> Iterator[tuple[bytes, bool]]:
     """Each, and whether it is the last."""
-    kind = infer_compression(path.name) if path.suffix.lower() in _COMPRESSED else None
-    if kind is None and path.suffix.lower() == ".zst":
-        raise ValueError(f"{str(path)!r} needs zstandard; install this package's `data` extra")
     try:
-        with open(path, "rb") as stored, compr[kind](stored, mode="rb") as file:
-            block = file.read(BLOCK_BYTES)
+        module = importlib.import_module(_COMPRESSED.get(path.suffix.lower(), "io"))
+    except ImportError:
+        raise ValueError(f"{str(path)!r} needs zstd; install this package's `data` extra") from None
+    damage = EOFError, zlib.error, lzma.LZMAError, getattr(module, "ZstdError", EOFError)
+    try:
+        with module.open(path, "rb") as file:
+            if _TAR.match(block := file.read(BLOCK_BYTES)):
+                raise ValueError(f"{str(path)!r} is a tar archive; unpack it first")
             while block:
                 following = file.read(BLOCK_BYTES)
                 yield block, not following
                 block = following
-    except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+    except (OSError, *damage) as error:
         raise ValueError(f"cannot read {str(path)!r}: {error}") from error
 
 

@@ -61,6 +61,7 @@ def saved_lm(path, *overrides):
 def saved_upcycled(folder, family, **options):
     sizes = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 2, "head_dim": 8}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    options |= {"sliding_window": 4} if family == "Llama" else {}  # Llama ignores it.
     config = getattr(transformers, f"{family}Config")(vocab_size=256, **sizes, **heads, **options)
     model = shaken(upcycle(transformers.AutoModelForCausalLM.from_config(config), 4))
     model.save_pretrained(folder)

@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import lzma
+import tarfile
 import tracemalloc
 
 import pytest
@@ -47,7 +48,7 @@ FILES = {
     "a.jsonl.gz": lambda rows: gzip.compress(lines(rows)),
     "a.JSON.BZ2": lambda rows: bz2.compress(lines(rows)),
     "a.jsonl.xz": lambda rows: lzma.compress(lines(rows)),
-    "a.jsonl.zst": lambda rows: pytest.importorskip("zstandard").compress(lines(rows)),
+    "a.jsonl.zst": lambda rows: pytest.importorskip(text_files._ZSTD).compress(lines(rows)),
     "array.json": lambda rows: json.dumps(rows, indent=2).encode("utf-8-sig"),
     "a.csv": lambda rows: table(rows, "utf-8-sig"),
     "excel.csv": lambda rows: table(rows, "cp1252", delimiter=";"),
@@ -100,9 +101,10 @@ def test_a_data_set_with_its_split(read, tmp_path):
         read(f"hf:{folder}::dev")
 
 
-def test_a_separate_validation_set_is_used_whole(text, tmp_path):
+def test_a_separate_validation_set_is_used_whole_and_not_trained_on(text, tmp_path):
     (tmp_path / "val.txt").write_text("held out")
-    config = compose_recipe([f"data.path={text}", f"data.val_path={tmp_path}/val.txt"])
+    (tmp_path / "train.txt").write_bytes(text.read_bytes())
+    config = compose_recipe([f"data.path={tmp_path}", f"data.val_path={tmp_path}/val.txt"])
     train, val = load_windows(config.data, Tokenizer())
     assert (bytes(train.tokens), bytes(val.tokens)) == (text.read_bytes(), b"held out")
 
@@ -128,14 +130,33 @@ def test_conversations_come_in_those_formats_too(name, tmp_path):
         ("a.csv", b'id,text\n1,"open\n2,b\n', "is not CSV"),
         ("a.json", b'[{"text": "a"}, {"text": 1}]', "item 2, has 1 under data.field"),
         ("a.txt", "ä\n".encode() * 99 + b"\xff", "line 100, has the byte 0xff"),
+        ("a.tsv", b'id\ttext\n1\t"Hi\n2\tok\n3\tend"', "seems to hold other rows"),
+        ("a.json", b'{\n  "data": []\n}', "must be one array"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_a_bad_file_is_named(name, content, message, read, tmp_path, monkeypatch):
     monkeypatch.setattr(text_files, "BLOCK_BYTES", 64)
     (tmp_path / name).write_bytes(content)
     with pytest.raises(ValueError, match=message):
         read(tmp_path / name)
+
+
+def test_a_download_that_broke_off_and_an_archive_are_refused(read, tmp_path):
+    packed = FILES["a.jsonl.zst"](ROWS)
+    for damaged in (packed[:-9], packed[::-1]):
+        (tmp_path / "a.jsonl.zst").write_bytes(damaged)
+        with pytest.raises(ValueError, match="cannot read"):
+            read(tmp_path / "a.jsonl.zst")
+    with tarfile.open(tmp_path / "a.tar.gz", "w:gz") as archive:
+        archive.add(__file__)
+    with pytest.raises(ValueError, match="unpack it"):
+        read(tmp_path / "a.tar.gz")
+
+
+def test_a_folder_from_save_to_disk(read, tmp_path):
+    pytest.importorskip("datasets").Dataset.from_list(ROWS).save_to_disk(tmp_path / "set")
+    assert read(tmp_path / "set").decode() == JOINED
 
 
 def test_a_table_without_the_column_stays_plain_text_and_says_so(read, tmp_path, capsys):

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from moe_recipes import cli
 from moe_recipes.config import override
+from moe_recipes.folder import check_folder, claim_folder
 from moe_recipes.lm.predictor import load_decoder
 from moe_recipes.train import compose_recipe
 from moe_recipes.training import earlier_run
@@ -68,18 +69,40 @@ def test_resume_alone_goes_on_in_place_to_the_same_end(run, tmp_path):
 def test_what_the_command_gives_wins_over_the_checkpoint(run):
     config = compose_recipe([f"resume={run[0]}", "data.batch_size=32", "output_dir=elsewhere"])
     assert (config.data.batch_size, config.data.context, config.output_dir) == (32, 8, "elsewhere")
-    assert config.trainer.max_steps == 1000  # The run was finished.
+    assert compose_recipe([f"resume={run[0]}"]).output_dir != str(run[0])  # It is finished.
+    assert compose_recipe([f"resume={run[0]}", "trainer.max_steps=9"]).output_dir == str(run[0])
     assert compose_recipe([f"resume={run[0]}", "optimizer=adamw"]).optimizer.name == "AdamW"
     assert (
         compose_recipe([f"resume={SAMPLES / 'lm-v1.ckpt'}", "model=laptop"]).model.norm == "layer"
     )
 
 
-def test_init_from_takes_the_weights_and_nothing_else(run, text, tmp_path):
-    options = [f"data.path={text}", "data.context=8", "trainer.max_steps=1", "optimizer.lr=1e-9"]
-    summary = moe_train(tmp_path, f"init_from={run[0]}", *options)
+def test_relative_data_is_found_from_another_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    saved = describe(compose_recipe(["data.path=[a.txt,'hf:b']"])) | {"step": 1, "is_run": True}
+    monkeypatch.setattr(earlier_run, "_read", lambda path: path and saved)
+    assert compose_recipe(["resume=run"]).data.path == ["a.txt", "hf:b"]
+    monkeypatch.chdir(tmp_path.parent)
+    assert compose_recipe(["resume=run"]).data.path == [str(tmp_path / "a.txt"), "hf:b"]
+
+
+def test_only_a_run_that_keeps_checkpoints_owns_their_names(run, tmp_path):
+    folder = shutil.copytree(run[0], tmp_path / "copy")
+    best, options = folder / "checkpoints/best.ckpt", [f"output_dir={folder}", "overwrite=true"]
+    with claim_folder(compose_recipe(options), None):
+        assert not best.exists()
+    best.write_text("mine")
+    with claim_folder(compose_recipe(options), None):
+        assert best.read_text() == "mine"
+    for resume in (None, last_checkpoint(folder)):
+        with pytest.raises(ValueError, match="would write over it"):
+            check_folder(compose_recipe([*options, "trainer.keep_best=true"]), resume)
+
+
+def test_init_from_starts_at_step_0_with_the_weights_and_the_options(run, tmp_path):
+    summary = moe_train(tmp_path, f"init_from={run[0]}", "trainer.max_steps=1", "optimizer.lr=1e-9")
     assert summary["val_loss"] == pytest.approx(run[1]["val_loss"], abs=1e-5)
-    assert (summary["steps"], summary["config"]["optimizer"]["name"]) == (1, "AdamW")
+    assert (summary["steps"], summary["config"]["optimizer"]["name"]) == (1, "Muon")
 
 
 @pytest.mark.slow

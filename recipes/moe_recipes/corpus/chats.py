@@ -13,6 +13,7 @@ from torch.utils.data import Dataset
 from moe_recipes.corpus.chat_template import ChatTemplate
 from moe_recipes.corpus.config import TextConfig
 from moe_recipes.corpus.conversations import conversations_in
+from moe_recipes.corpus.sources import without
 from moe_recipes.corpus.tokenizer import Tokenizer
 from moe_recipes.corpus.windows import IGNORED
 from moe_recipes.text import tell
@@ -55,9 +56,8 @@ def load_chats(data: TextConfig, tokenizer: Tokenizer) -> tuple[Chats, Chats, di
     `data.val_tokens`.
     """
     if data.val_path is not None:
-        (kept, counts), (held_out, _) = (
-            _read(p, 1, data, tokenizer) for p in (data.path, data.val_path)
-        )
+        kept, counts = _read(without(data.path, data.val_path), 1, data, tokenizer)
+        held_out, _ = _read(data.val_path, 1, data, tokenizer)
         return Chats(kept), Chats(held_out), counts
     kept, counts = _read(data.path, 2, data, tokenizer)
     last_tenth = reversed(kept[-max(len(kept) // 10, 1) :])

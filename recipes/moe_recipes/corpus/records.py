@@ -16,6 +16,7 @@ from moe_recipes.text import MAX_FILE_BYTES, suffix_of
 
 _COLUMNAR = {".parquet": "parquet", ".arrow": "arrow"}
 _ROWS_AT_ONCE = 1024
+_QUOTES = "If a cell starts with a quotation mark, quote it as CSV does, or save JSON Lines"
 
 # Each with its file and line, to begin an error with.
 Records = Iterator[tuple[str, Any]]
@@ -68,9 +69,17 @@ def csv_records(file: Path, blocks: Iterable[str], delimiter: str) -> Records:
             place = f"{str(file)!r}, line {rows.line_num},"
             if None in row:
                 raise ValueError(f"{place} has more cells than the header; quote its text")
+            if delimiter == "\t" and any(map(_holds_a_row, row.values())):
+                raise ValueError(f"{place} ends a cell that seems to hold other rows. {_QUOTES}")
             yield place, row
     except csv.Error as error:
-        raise ValueError(f"{str(file)!r}, line {rows.line_num + 1}, is not CSV: {error}") from error
+        place = f"{str(file)!r}, line {rows.line_num + 1},"
+        raise ValueError(f"{place} is not CSV: {error}. {_QUOTES}") from error
+
+
+def _holds_a_row(cell: str) -> bool:
+    """Many TSV files are not quoted, and there a quotation mark would swallow the next lines."""
+    return "\t" in cell.partition("\n")[2]
 
 
 def delimiter_for(file: Path, start: str, column: str) -> str | None:
@@ -108,4 +117,6 @@ def _record_in(line: str, place: str) -> Any:
         return json.loads(line)
     except (ValueError, RecursionError) as error:
         reason = str(error).replace("line 1 ", "")
+        if line.strip() == "{":
+            reason = "the file must be one array of records, or have a record on each line"
         raise ValueError(f"{place} is not a line of JSON Lines: {reason}") from error

@@ -34,7 +34,22 @@ Source = Path | HubSet
 
 def sources_of(paths: Any) -> list[Source]:
     """For one path, or several in their order. The files of a folder or pattern go by name."""
+    if not listed(paths):
+        raise ValueError("a list of paths in the data's options is empty")
     return [source for path in listed(paths) for source in _sources_of(path)]
+
+
+def without(paths: Any, held_out: Any) -> Any:
+    """`paths`, less the files of the validation set that lie among them, if any others remain."""
+    if paths is None:
+        return None
+    every = sources_of(paths)
+    taken = {one.resolve() for one in sources_of(held_out) if isinstance(one, Path)}
+    rest = [str(one) for one in every if not isinstance(one, Path) or one.resolve() not in taken]
+    if len(rest) in (0, len(every)):
+        return paths
+    tell(f"Leaving {len(every) - len(rest)} of the files out of training, for data.val_path.")
+    return rest
 
 
 def _sources_of(given: str) -> list[Any]:
@@ -44,6 +59,8 @@ def _sources_of(given: str) -> list[Any]:
     if path.is_dir():
         return _by_name(_files_below(path, set()))
     if given.startswith(_HUB):
+        if given == _HUB or given.startswith(f"{_HUB}//"):
+            raise ValueError(f"{given!r} names no data set; write {_HUB}OWNER/NAME")
         return [HubSet(*given.removeprefix(_HUB).split(":", 2))]
     found = _by_name(map(Path, glob.glob(str(path), recursive=True)))
     if not found or found == [path]:  # It may be a broken link, or a device.
@@ -66,6 +83,8 @@ def _files_below(folder: Path, seen: set[Path]) -> Iterator[Path]:
         return
     seen.add(real)
     shown = sorted(path for path in folder.iterdir() if not _CLUTTER.fullmatch(path.name))
+    if (folder / "dataset_info.json").exists() and (folder / "state.json").exists():
+        shown = [path for path in shown if path.match("data*.arrow")]  # From `save_to_disk`.
     seen.update(output.resolve() for output in outputs_in(folder))
     for path in sorted(shown, key=Path.is_symlink):
         if path.is_dir():

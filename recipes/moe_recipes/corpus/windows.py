@@ -12,6 +12,7 @@ from torch.utils.data import Dataset
 from moe_recipes.corpus.cache import cached_tokens, encoded
 from moe_recipes.corpus.config import TextConfig
 from moe_recipes.corpus.documents import pieces_of
+from moe_recipes.corpus.sources import without
 from moe_recipes.corpus.tokenizer import Tokenizer
 
 IGNORED = -100  # A target that counts in no loss.
@@ -49,7 +50,7 @@ def load_windows(
         split = len(tokens) - min(len(tokens) // 10, data.val_tokens)
         tokens, held_out = tokens[:split], tokens[split:]
     else:
-        tokens = _tokens_of(data.path, data.context + 1, data, tokenizer)
+        tokens = _tokens_of(without(data.path, data.val_path), data.context + 1, data, tokenizer)
         held_out = _tokens_of(data.val_path, 2, data, tokenizer)
     return Windows(tokens, data.context, stride), Windows(held_out, data.context, data.context)
 

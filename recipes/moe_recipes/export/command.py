@@ -9,7 +9,7 @@ from moe_recipes.corpus.tokenizer import PretrainedTokenizer, restore_tokenizer
 from moe_recipes.export import lm, upcycled
 from moe_recipes.export.byte_tokenizer import byte_tokenizer
 from moe_recipes.files import writing
-from moe_recipes.training.checkpoint import KEY, locate, read
+from moe_recipes.training.checkpoint import KEY, last_checkpoint, locate, read
 
 
 def export(source: Path, output: Path) -> None:
@@ -17,7 +17,9 @@ def export(source: Path, output: Path) -> None:
         raise ValueError(f"{str(output)!r} exists, and is not an empty folder; choose another")
     transformers.logging.disable_progress_bar()
     folder = source / "model" if (source / "model" / "config.json").is_file() else source
-    if (folder / "config.json").is_file():
+    if any((one / "adapter_config.json").is_file() for one in (source, source / "model")):
+        raise ValueError(f"{str(source)!r} holds a LoRA adapter, which stock transformers loads")
+    if (folder / "config.json").is_file() and not last_checkpoint(folder).exists():
         model = upcycled.as_stock(folder)
         has_tokenizer = (folder / "tokenizer_config.json").is_file()
         tokenizer = PretrainedTokenizer(str(folder)).own if has_tokenizer else None

@@ -4,9 +4,11 @@ from pathlib import Path
 from typing import Any
 
 import transformers
+from safetensors import SafetensorError
 
 from moe_integrations import MoE, dequantize_experts
 from moe_integrations.huggingface import from_pretrained
+from moe_recipes.errors import first_sentence
 from moe_recipes.export import stock
 from moe_recipes.finetune.model import holds_codes
 
@@ -22,12 +24,18 @@ _NOT_COPIED += ("quantization_config",)
 
 
 def as_stock(folder: Path) -> Any:
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    try:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except ValueError as error:
+        raise ValueError(f"cannot read {str(folder)!r}: {first_sentence(error)}") from error
     if not hasattr(config, "upcycled"):
         raise ValueError(f"{str(folder)!r} is a stock {config.model_type} model already")
     family = _SIBLINGS[config.model_type.removeprefix("upcycled_")]
     _refuse_what_it_lacks(config, family)
-    model = from_pretrained(str(folder), dtype="auto")
+    try:
+        model = from_pretrained(str(folder), dtype="auto")
+    except SafetensorError as error:
+        raise ValueError(f"the weights in {str(folder)!r} are damaged: {error}") from error
     if holds_codes(model):
         dequantize_experts(model)
     weights = model.state_dict()
@@ -62,6 +70,8 @@ def _options(config: Any, family: str) -> dict[str, Any]:
     upcycled = config.upcycled
     options["num_experts_per_tok"] = upcycled["top_k"]
     options["router_aux_loss_coef"] = upcycled["balance_weight"]
+    if config.model_type == "upcycled_llama":
+        options["sliding_window"] = None  # Llama ignores that key, but Mixtral would obey it.
     if family == "Mixtral":
         return options | {"num_local_experts": upcycled["num_experts"]}
     if family == "Qwen2Moe":

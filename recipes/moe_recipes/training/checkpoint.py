@@ -32,7 +32,13 @@ _FIXED = (*_OF_THE_WEIGHTS, "router.", "optimizer.")
 def describe(config: TrainingConfig) -> dict[str, Any]:
     options = dataclasses.asdict(config)
     del options["logger"]  # It may hold a service's key.
-    return {"version": FORMAT_VERSION, "recipe": config.name, "config": options}
+    directory = str(Path.cwd())  # Relative paths among the options start there.
+    return {
+        "version": FORMAT_VERSION,
+        "recipe": config.name,
+        "config": options,
+        "directory": directory,
+    }
 
 
 def last_checkpoint(run: Path) -> Path:

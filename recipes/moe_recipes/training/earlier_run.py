@@ -16,7 +16,7 @@ from moe_recipes.config import dotted
 # The ranks, the layout and the device belong to the machine, and change no result.
 _TAKEN = {
     "resume": ("seed", "model.", "router.", "optimizer.", "data.", "trainer.", "compression."),
-    "init_from": ("model.", "router.", "data.tokenizer", "data.size", "data.white"),
+    "init_from": ("model.", "router.", "optimizer.", "data."),
 }
 _OF_THE_MACHINE = ("trainer.devices", "data.cache_dir")
 _LENGTH = {"trainer.max_steps", "trainer.epochs"}
@@ -40,16 +40,33 @@ def take_options(options: DictConfig, overrides: Sequence[str], recipe: str) -> 
         return
     given, saved = _values(overrides), _flat(contents["config"])
     now, defaults = _flat(options), _flat(hydra.compose("train", [f"recipe={recipe}"]))
-    if contents["step"] >= saved["trainer.max_steps"] or given.keys() & _LENGTH:  # It is extended.
+    is_finished, is_extended = (
+        contents["step"] >= saved["trainer.max_steps"],
+        given.keys() & _LENGTH,
+    )
+    if is_finished or is_extended:
         saved = {name: value for name, value in saved.items() if name not in _LENGTH}
+    for name in saved.keys() & {"data.path", "data.val_path"}:
+        saved[name] = _seen_from_here(saved[name], contents.get("directory"))
     for name, value in saved.items():
         # No choice of a group sets the norm, so `model=small` still resumes a run with LayerNorm.
         by_group = name.partition(".")[0] in given and name != "model.norm"
         left_out = not (name in given or by_group) and now.get(name) == defaults.get(name)
         if left_out and name.startswith(_TAKEN[key]) and name not in _OF_THE_MACHINE:
             OmegaConf.update(options, name, value, merge=False)
-    if key == "resume" and contents["is_run"] and "output_dir" not in given:
+    in_place = key == "resume" and contents["is_run"] and (is_extended or not is_finished)
+    if in_place and "output_dir" not in given:
         options.output_dir = options.resume
+
+
+def _seen_from_here(path: Any, directory: str | None) -> Any:
+    """A path, or a list of them, that was given in `directory`. If that is gone, all has moved."""
+    if isinstance(path, list):
+        return [_seen_from_here(one, directory) for one in path]
+    is_elsewhere = directory and directory != os.getcwd() and os.path.isdir(directory)
+    if not is_elsewhere or not isinstance(path, str) or path.startswith(("hf:", "~")):
+        return path
+    return str(Path(directory or "", path))
 
 
 def _values(arguments: Sequence[str]) -> dict[str, Any]:
