@@ -5,13 +5,11 @@ import socket
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from moe_integrations.collectives.groups import failing_together, from_every_rank, require_same
-from moe_integrations.experts import planner
 from moe_integrations.experts.expert_map import ExpertMap
 from moe_integrations.layer.base import ShardableLayer, layers_in
 from moe_integrations.parallel import moves
@@ -62,6 +60,8 @@ def rebalance(
     model: nn.Module, optimizers: Any, loads: Mapping[str, Any] | None, copies: moves.Copies
 ) -> dict[str, Rebalanced]:
     """`rebalance_experts`, for a trainer that keeps `copies` of the parameters."""
+    from moe_integrations.experts import planner  # The layer itself needs no numpy.
+
     layers: dict[str, Any] = _layers(model)
     sharded = {name: layer for name, layer in layers.items() if layer.placement is not None}
     placements = {layer.placement for layer in sharded.values()}
@@ -92,10 +92,10 @@ def rebalance(
     sources: Any = counted if given is None else [given]
     for names in with_averages_inside(model, sharded):
         first = sharded[names[0]]
-        nothing = np.zeros(first.num_experts)
-        load = np.sum([own.get(name, nothing) for own in sources for name in names], 0)
+        parts = [own.get(name, [0] * first.num_experts) for own in sources for name in names]
+        load = torch.tensor(parts, dtype=torch.float64, device="cpu").sum(0).numpy()
         planned = planner.balanced(first.expert_map, load, node, first.routing_group())
-        moved = int(np.not_equal(planned.owners, first.expert_map.owners).sum())
+        moved = sum(a != b for a, b in zip(planned.owners, first.expert_map.owners, strict=True))
         before, after = (planner.imbalance(one, load) for one in (first.expert_map, planned))
         report |= dict.fromkeys(names, Rebalanced(before, after, moved, 0))
         plans |= dict.fromkeys(names, planned) if moved else {}
@@ -124,12 +124,12 @@ def _checked_loads(loads: Mapping[str, Any], layers: dict[str, Any]) -> dict[str
     return checked
 
 
-def _counted(layer: Any) -> np.ndarray:
+def _counted(layer: Any) -> list[int]:
     """[E]: the assignments that this rank has computed."""
-    load = np.zeros(layer.num_experts, np.int64)
-    if layer.exchange.arrivals is not None:
-        load[list(layer.shard.experts)] = layer.exchange.arrivals.diff().tolist()
-    return load
+    if layer.exchange.arrivals is None:
+        return [0] * layer.num_experts
+    own = dict(zip(layer.shard.experts, layer.exchange.arrivals.diff().tolist(), strict=True))
+    return [own.get(expert, 0) for expert in range(layer.num_experts)]
 
 
 def _carry_out(

@@ -84,8 +84,9 @@ def test_a_dummy_after_a_real_batch_loses_nothing(trained, layout):
     [("--fp16", 1e-3), ("--memory-efficient-fp16", 1e-3), ("--bf16", 8e-3)],
 )
 def test_half_precision_equals_one_rank_to_a_rounding(trained, backend, precision, tolerance):
-    """One step of a model that chooses every expert, so that rounding cannot flip a choice."""
+    """One step of a model with no choice and no ReLU, which a rounding could flip."""
     flags = f"{precision} --fp16-init-scale 4 --moe-expert-count 2 --max-update 1 --lr 2"
+    flags += " --activation-fn gelu"
     if "memory" in precision:  # Of the optimizers that it allows, this one is plain SGD.
         flags += " --optimizer nag --momentum 0"
     expected, alone = trained(f"{flags} --update-freq 4")

@@ -13,7 +13,7 @@ from transformers.models.ergo.modeling_ergo import ErgoExperts
 from transformers.models.muse_spark.modeling_muse_spark import MuseSparkExperts
 from transformers.models.nemotron_h.modeling_nemotron_h import NemotronHExperts
 
-from moe_integrations import full_state_dict, parallelize
+from moe_integrations import dequantize_experts, full_state_dict, parallelize
 from moe_integrations.huggingface import from_pretrained, load
 from tests.huggingface.models import OURS, SMALL, assert_same, share, step, tiny
 from tests.ranks import run_ranks
@@ -162,4 +162,6 @@ def test_converted_weights_survive_the_round_trip(tmp_path):
     run_ranks(2, load_and_save, classes)
     for folder, model_class in classes.items():
         first, again = (model_class.from_pretrained(f) for f in (folder, folder / "again"))
+        if hasattr(again.config, "quantization_config"):  # Ours has kept the codes.
+            dequantize_experts(again)
         assert_same(again.state_dict(), first.state_dict())

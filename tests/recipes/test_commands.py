@@ -70,7 +70,7 @@ def test_a_run_is_written_over_only_when_asked_and_never_for_bad_input(run, tmp_
         "no such file": ["overwrite=true", "data.path=missing.txt"],
         "expert_parallel": ["overwrite=true", "layout.expert_parallel=3"],
         "would remove": ["overwrite=true", "data.path=run/logs"],
-        "data.path is None, but the checkpoint to resume has /": ["resume=run"],
+        "data.path is None, but the checkpoint to resume has /": ["resume=run", "data.path=null"],
         "sharded_checkpoint=False": ["resume=run", "trainer.sharded_checkpoint=true"],
     }
     for message, overrides in cases.items():

@@ -55,8 +55,9 @@ class Recorder(pl.Callback):
         counts, drops = self._last_batch(trainer.lightning_module)
         before, self._owners = self._owners, expert_ranks(trainer.lightning_module)
         by_rank = np.zeros((len(counts), self._layout.expert_parallel), np.int64)
-        for row, own, owners in zip(by_rank, counts, self._owners.values(), strict=True):
-            np.add.at(row, owners.numpy(), own[: len(owners)])
+        for row, own, name in zip(by_rank, counts, self._layers, strict=True):
+            owners = np.asarray(self._owners.get(name, [0] * len(own)))  # Unless it can be sharded.
+            np.add.at(row, owners, own[: len(owners)])
         batch = Window(
             step=self._step,
             batches=1,

@@ -102,13 +102,15 @@ def combine(
     token_block, column_block = tile(width, COLUMNS)
     token, column = block(token_block, ROWS)[:, None], block(column_block, COLUMNS)[None, :]
     total = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
-    for choice in range(k):
-        row = tl.load(row_of_assignment + token * k + choice, token < tokens, other=-1)
+    assignment = token * k
+    for _ in range(k):
+        row = tl.load(row_of_assignment + assignment, token < tokens, other=-1)
         inside = (row >= 0) & (column < width)
         values = tl.load(rows + row * row_stride + column, inside, other=0.0).to(tl.float32)
         if weights is not None:
-            values *= tl.load(weights + token * k + choice, row >= 0, other=0.0)
+            values *= tl.load(weights + assignment, row >= 0, other=0.0)
         total += values
+        assignment += 1
     tl.store(out + token * width + column, total, (token < tokens) & (column < width))
 
 
