@@ -1,3 +1,2 @@
 # Muon for the blocks' matrices, and AdamW for the rest, at one rate.
 name: Muon
-momentum: 0.95

@@ -7,7 +7,7 @@ defaults:
   - /model: laptop
   - /router: softmax
   - /data: bytes
-  - /optimizer: adamw
+  - /optimizer: muon
 
 optimizer:
   weight_decay: 0.1

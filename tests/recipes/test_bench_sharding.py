@@ -12,7 +12,7 @@ from moe_recipes import cli
 def test_sharding_times_both_pairs_and_the_planning(capsys):
     cli.main(["bench", "--sharding", "--rounds", "1"])
     printed = capsys.readouterr().out
-    assert re.search(r"lm, sharded +[\d.]+ +replicated +[\d.]+", printed)
+    assert len(re.findall(r"lm with (\w+), sharded +[\d.]+ +\1, replicated +[\d.]+", printed)) == 2
     assert re.search(r"skewed layer, rebalanced +[\d.]+ +in order +[\d.]+", printed)
     assert "Planning 60 layers of 256 experts on 64 ranks" in printed
 

@@ -16,7 +16,7 @@ from moe_recipes.training.run import quieten_lightning
 
 def measure(steps: int, backend: str) -> None:
     quieten_lightning()
-    config = compose_recipe()
+    config = compose_recipe(["optimizer=adamw"])
     config.accelerator.backend = backend
     trainer = pl.Trainer(
         accelerator="cpu",

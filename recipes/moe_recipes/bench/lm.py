@@ -64,7 +64,7 @@ _MODELS: dict[str, tuple[type[LanguageModel], str]] = {
 def compare(text: Path, steps: int, backend: str) -> None:
     configs, summaries = {}, {}
     for name, (kind, override) in _MODELS.items():
-        config = configs[name] = compose_recipe([override, "logger=none"])
+        config = configs[name] = compose_recipe([override, "optimizer=adamw", "logger=none"])
         config.data.path, config.accelerator.backend = str(text), backend
         config.trainer.devices = _RANKS
         config.trainer.max_steps = config.trainer.validate_every = steps

@@ -34,6 +34,7 @@ from moe_recipes.train import compose_recipe
 from moe_recipes.training.run import quieten_lightning
 
 _LM_STEPS = 50  # In a round, for each layout.
+_LM_RUNS = {o: (f"lm with {o}, sharded", f"{o}, replicated") for o in ("muon", "adamw")}
 _BUSY_SHARE = 0.9  # Of the assignments, for the experts that rank 0 starts with.
 _LAYERS, _EXPERTS, _RANKS = 60, 256, 64  # For the time of planning.
 _MODEL_RANKS, _CONTEXT, _WINDOWS = 8, 512, 4
@@ -43,7 +44,7 @@ def compare(link: int | None, **options: Any) -> None:
     with nodes_for(link) as nodes:
         seconds = run_on(nodes, 1, __name__, options)
     table = Table("step", "ms", "beside", "ms", "speed", box=None)
-    for what, other in (("lm, sharded", "replicated"), ("skewed layer, rebalanced", "in order")):
+    for what, other in (*_LM_RUNS.values(), ("skewed layer, rebalanced", "in order")):
         ours, theirs = seconds[what], seconds[other]
         table.add_row(
             what, f"{1e3 * ours:.1f}", other, f"{1e3 * theirs:.1f}", f"{theirs / ours:.2f}"
@@ -87,9 +88,9 @@ def _loads(model: Any, tokens: list[int]) -> list[np.ndarray]:
     return [stats["counts"].numpy() for stats in routing_stats(model).values()]
 
 
-def _lm_seconds(rounds: int, backend: str) -> dict[str, float]:
+def _lm_seconds(optimizer: str, rounds: int, backend: str) -> dict[str, float]:
     """Two runs take turns, a step each, so that both meet the same noise from the machine."""
-    names, threads = ("lm, sharded", "replicated"), torch.get_num_threads()
+    names, threads = _LM_RUNS[optimizer], torch.get_num_threads()
     turns, failed = (threading.Semaphore(1), threading.Semaphore(0)), threading.Event()
 
     def pause(run: int) -> None:
@@ -111,7 +112,9 @@ def _lm_seconds(rounds: int, backend: str) -> dict[str, float]:
             turns[1 - run].release()
 
     with ThreadPoolExecutor(2) as pool:
-        seconds = pool.map(train, (0, 1), [compose_recipe([]) for _ in names])
+        seconds = pool.map(
+            train, (0, 1), [compose_recipe([f"optimizer={optimizer}"]) for _ in names]
+        )
         return dict(zip(names, seconds, strict=True))
 
 
@@ -140,7 +143,7 @@ def _run_rank(threads: int, rounds: int, backend: str) -> None:
     init_distributed("cpu")
     quieten_lightning()
     torch.set_num_threads(threads)
-    seconds = _lm_seconds(rounds, backend)
+    seconds = _lm_seconds("muon", rounds, backend) | _lm_seconds("adamw", rounds, backend)
     warm_allocator()
     print(json.dumps(seconds | _skewed_seconds(rounds, backend)))
     dist.destroy_process_group()
