@@ -65,9 +65,10 @@ def test_conformance_with_the_torch_functions_that_ipex_replaces(name):
 def recipe(_):
     from tests.recipes.tiny_lm import fitted
 
-    plain, optimized = (fitted(f"accelerator.ipex={switch}") for switch in (False, True))
+    for optimizer in ("optimizer=muon", "optimizer=adamw"):
+        plain, optimized = (fitted(optimizer, f"accelerator.ipex={on}") for on in (False, True))
+        torch.testing.assert_close(list(optimized.parameters()), list(plain.parameters()))
     assert [hasattr(m.trainer.optimizers[0], "params_attr") for m in (plain, optimized)] == [0, 1]
-    torch.testing.assert_close(list(optimized.parameters()), list(plain.parameters()))
 
 
 def test_the_recipe_s_switch_on_two_ranks(tmp_path, monkeypatch):
