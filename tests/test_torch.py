@@ -373,6 +373,26 @@ def test_tensors_are_found_in_any_output_that_ddp_takes():
     assert list(_torch.tensors_in_output([output, {"a": (torch.tensor(2), None)}])) == [1, 2]
 
 
+def test_an_operator_may_run_in_only_one_pass_of_selective_checkpointing():
+    passes = []
+
+    def block(x):
+        with _torch.outside_selective_checkpointing():
+            passes.append(x.detach() @ x.detach() if passes else None)
+        return (x @ x).sin()
+
+    def contexts():
+        return torch.utils.checkpoint.create_selective_checkpoint_contexts(
+            [torch.ops.aten.mm.default]
+        )
+
+    x = torch.randn(2, 2, requires_grad=True)
+    y = torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False, context_fn=contexts)
+    found, expected = (torch.autograd.grad(one.sum(), x) for one in (y, (x @ x).sin()))
+    assert len(passes) == 2
+    torch.testing.assert_close(found, expected)
+
+
 def test_every_name_is_tested_here():
     defined = {
         getattr(node, "name", None) or node.targets[0].id

@@ -1,5 +1,6 @@
 """Every private name of torch that the project uses. Each has a test, in tests/test_torch.py."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
@@ -237,15 +238,19 @@ def make_fsdp_root(unit: Any) -> None:
     unit._get_fsdp_state()._lazy_init()
 
 
+def outside_selective_checkpointing() -> Any:
+    """A context for operators that are not the same in both passes, as that would need."""
+    mode = _python_dispatch._get_current_dispatch_mode()
+    is_inside = isinstance(mode, _CachingTorchDispatchMode | _CachedTorchDispatchMode)
+    return _python_dispatch._pop_mode_temporarily() if is_inside else contextlib.nullcontext()
+
+
 def hide_fsdp_from_selective_checkpointing(unit: Any) -> None:
-    """That needs the same operators in both passes, and FSDP2's hooks do not run the same."""
+    """FSDP2's hooks do not run the same operators in both passes."""
 
     def hidden(hook: Callable[..., Any]) -> Any:
         def call(*arguments: Any) -> Any:
-            mode = _python_dispatch._get_current_dispatch_mode()
-            if not isinstance(mode, _CachingTorchDispatchMode | _CachedTorchDispatchMode):
-                return hook(*arguments)
-            with _python_dispatch._pop_mode_temporarily():
+            with outside_selective_checkpointing():
                 return hook(*arguments)
 
         return torch.compiler.disable(call)  # As FSDP2's own hooks are.

@@ -6,7 +6,6 @@ system, so it all goes with its processes, however they end.
 """
 
 import contextlib
-import ctypes
 import os
 import select
 import shutil
@@ -22,10 +21,10 @@ from typing import IO, Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from moe_backends._torch import timeout_of
+from moe_backends._torch import outside_selective_checkpointing, timeout_of
 from moe_integrations.collectives.groups import from_every_rank
 
 SWITCH = "MOE_SHARED_MEMORY"  # In the environment. "0" on any rank leaves everything to gloo.
@@ -113,9 +112,9 @@ class Link:
         self._poll = select.poll()
         self._poll.register(connection, select.POLLIN)
         self._sent = self._expected = 0
-        self._own: list[UntypedStorage] = []  # This rank's buffers, by number,
+        self._own: list[Tensor] = []  # This rank's buffers, by number,
         self._free: set[int] = set()  # and those of them that the peer has handed back.
-        self._theirs: list[UntypedStorage] = []
+        self._theirs: list[Tensor] = []
         self._arrived: dict[int, int] = {}  # The buffer of each message that nobody has read yet.
 
     def send(self, rows: Tensor) -> None:
@@ -129,7 +128,7 @@ class Link:
             files.append(_new_file(size))
             self._own.append(_mapped(files[0].fileno()))
         self._free.discard(number)
-        ctypes.memmove(self._own[number].data_ptr(), rows.data_ptr(), rows.nbytes)
+        self._own[number][: rows.nbytes].view(rows.dtype).copy_(rows.view(-1))
         try:
             note = _NOTE.pack(self._sent, number)
             socket.send_fds(self._socket, [note], [file.fileno() for file in files])
@@ -148,9 +147,7 @@ class Link:
             while message not in self._arrived:
                 self._take_notes()
             number = self._arrived.pop(message)
-            if len(buffer := self._theirs[number]) < into.nbytes:
-                raise RuntimeError(f"Rank {self._rank} has sent fewer rows than were expected")
-            ctypes.memmove(into.data_ptr(), buffer.data_ptr(), into.nbytes)
+            into.view(-1).copy_(self._theirs[number][: into.nbytes].view(into.dtype))
             with contextlib.suppress(ConnectionError):  # The peer may have finished and left.
                 self._socket.sendall(_NOTE.pack(_RETURN, number))
 
@@ -192,7 +189,8 @@ def _new_file(size: int, folder: str | None = _FOLDER) -> IO[bytes]:
     return file
 
 
-def _mapped(file: int) -> UntypedStorage:
-    """No tensor, since selective checkpointing wants the same operators in every call."""
-    path, size = f"/proc/self/fd/{file}", os.fstat(file).st_size
-    return UntypedStorage.from_file(path, True, size)  # type: ignore[return-value]
+def _mapped(file: int) -> Tensor:
+    """A buffer outlives the call and the mode that it was made in."""
+    with torch.inference_mode(False), outside_selective_checkpointing():
+        path, size = f"/proc/self/fd/{file}", os.fstat(file).st_size
+        return torch.from_file(path, shared=True, size=size, dtype=torch.uint8, device="cpu")

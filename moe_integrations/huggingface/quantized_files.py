@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import core_model_loading as loading
 
 from moe_backends.quantized import FORMATS, LEAST_BLOCK, Quantized, as_words, quantize
-from moe_integrations._patching import Stock, patch
+from moe_integrations._patching import Stock
 from moe_integrations._toolkit.layers import (
     Matrices,
     Shard,
@@ -62,10 +62,11 @@ class CodeReader:
         """For transformers' functions that plan a model's memory, before its weights are read."""
         with contextlib.ExitStack() as sized:
             for experts, names, *_ in matrices_in(model).values() if self.format else ():
-                bits, own = FORMATS[self.format or ""].bits + _MOST_SCALE_BITS, experts._parameters
-                sizes = {name: getattr(experts, name).numel() * bits // 8 for name in names}
-                stand_ins = {name: _meta_bytes(size) for name, size in sizes.items()}
-                sized.enter_context(patch(experts, _parameters=own | stand_ins))
+                bits = FORMATS[self.format or ""].bits + _MOST_SCALE_BITS
+                for name in names:
+                    weight = getattr(experts, name)
+                    sized.callback(setattr, experts, name, weight)
+                    setattr(experts, name, _meta_bytes(weight.numel() * bits // 8))
             return stock(model, *args, **kwargs)
 
     def load(self, load_rest: Callable[..., Any], model: Any, files: Any, config: Any) -> Any:

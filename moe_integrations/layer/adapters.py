@@ -20,7 +20,7 @@ from moe_integrations.experts.lora import LowRank
 
 
 def is_adapter(module: nn.Module) -> bool:
-    return "parameter_name" in vars(module)
+    return "parameter_name" in module.__dict__  # torch 2.8 cannot compile `vars`.
 
 
 def adapters_round(module: Any) -> list[Any]:

@@ -12,9 +12,9 @@ from typing import Any
 
 from moe_recipes.corpus.sources import HubSet, Source
 from moe_recipes.errors import first_sentence
-from moe_recipes.text import MAX_FILE_BYTES, suffix_of
+from moe_recipes.text import BLOCK_BYTES, MAX_FILE_BYTES, suffix_of
 
-_COLUMNAR = {".parquet": "parquet", ".arrow": "arrow"}
+_COLUMNAR = (".parquet", ".arrow")
 _ROWS_AT_ONCE = 1024
 _QUOTES = "If a cell starts with a quotation mark, quote it as CSV does, or save JSON Lines"
 
@@ -30,23 +30,29 @@ def is_columnar(source: Source) -> bool:
 def columnar_records(source: Source) -> Records:
     if not find_spec("datasets"):
         raise ValueError(f"{str(source)!r} needs datasets; install this package's `data` extra")
-    import datasets
-
     try:
-        rows: Any
-        if isinstance(source, HubSet):
-            name, config, split = source
-            rows = datasets.load_dataset(name, config or None, split=split, streaming=True)
-        else:
-            kind, file = _COLUMNAR[source.suffix.lower()], glob.escape(str(source.absolute()))
-            options = {"batch_size": _ROWS_AT_ONCE} if kind == "parquet" else {}
-            rows = datasets.load_dataset(
-                kind, data_files=file, split="train", streaming=True, **options
-            )
-        for number, row in enumerate(rows, 1):
+        for number, row in enumerate(_rows_of(source), 1):
             yield f"{str(source)!r}, row {number},", row
     except (ValueError, OSError) as error:
         raise ValueError(f"cannot read {str(source)!r}: {first_sentence(error)}") from error
+
+
+def _rows_of(source: Source) -> Iterator[Any]:
+    if isinstance(source, Path) and source.suffix.lower() == ".parquet":
+        from pyarrow.parquet import ParquetFile  # datasets reads ahead, and so grows with the file.
+
+        with ParquetFile(source, pre_buffer=False, buffer_size=BLOCK_BYTES) as file:
+            for batch in file.iter_batches(_ROWS_AT_ONCE, use_threads=False):
+                yield from batch.to_pylist()
+        return
+    from datasets import load_dataset
+
+    if isinstance(source, HubSet):
+        name, config, split = source
+        yield from load_dataset(name, config or None, split=split, streaming=True)
+    else:
+        pattern = glob.escape(str(source.absolute()))
+        yield from load_dataset("arrow", data_files=pattern, split="train", streaming=True)
 
 
 def json_records(file: Path, blocks: Iterable[str], may_be_array: bool) -> Records:
