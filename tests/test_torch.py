@@ -382,12 +382,10 @@ def test_an_operator_may_run_in_only_one_pass_of_selective_checkpointing():
         return (x @ x).sin()
 
     def contexts():
-        return torch.utils.checkpoint.create_selective_checkpoint_contexts(
-            [torch.ops.aten.mm.default]
-        )
+        return create_selective_checkpoint_contexts([torch.ops.aten.mm.default])
 
     x = torch.randn(2, 2, requires_grad=True)
-    y = torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False, context_fn=contexts)
+    y = checkpoint(block, x, use_reentrant=False, context_fn=contexts)
     found, expected = (torch.autograd.grad(one.sum(), x) for one in (y, (x @ x).sin()))
     assert len(passes) == 2
     torch.testing.assert_close(found, expected)

@@ -111,6 +111,8 @@ def _rank(
 ) -> None:
     if forked:
         atexit._clear()  # These are the parent's.
+        # This rebuilds torch's thread pool, which the threads of a loader would race to do.
+        torch.set_num_threads(torch.get_num_threads())
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
     meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
     os.environ.update({name: str(value) for name, value in (place | meeting).items()})

@@ -5,6 +5,9 @@ It cannot see what real tiles read and write, so `amx` is emulated, on any proce
 
 import pytest
 
+# GCC 12 leaves the scope marks of inlined vectors on the stack, and then blames other variables.
+SANITIZER = "-fsanitize=address", "-fno-sanitize-address-use-after-scope"
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _sanitized_kernels(tmp_path_factory):
@@ -23,7 +26,7 @@ def _sanitized_kernels(tmp_path_factory):
     builds["amx"] = HERE / "emulated_amx.h", vectors
     for name, (header, flags) in builds.items():
         path = folder / f"_kernels_{name}.so"
-        build_kernels("g++", header, (*flags, "-fsanitize=address"), path)
+        build_kernels("g++", header, (*flags, *SANITIZER), path)
         assert b"__asan_report" in path.read_bytes()
     for name in INSTRUCTION_SETS.keys() - builds.keys():  # Each says that the processor lacks it.
         for installed in library._FOLDER.glob(f"_kernels_{name}.*"):
