@@ -148,7 +148,7 @@ def test_a_path_with_brackets_and_umlauts_trains(tmp_path):
         ("model.heads=5", "model.heads"),
         ("model.num_experts=0 router=cosine", "there is no router"),
         ("router.scores=tanh", "scores is 'tanh'"),
-        ("optimizer.freeze_step=5", "AdamW has no such option"),
+        ("optimizer.freeze_step=5", "Muon has no such option"),
         ("compression.reduce_dtype=fp8", "reduce_dtype is 'fp8'"),
         ("compression.exchange_dtype=int4", "exchange_dtype is 'int4'"),
         ("logger.csv._target_=nowhere.Logger", "cannot make a logger"),

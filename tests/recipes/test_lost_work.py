@@ -81,7 +81,7 @@ def spoiling(what):
     ("what", "more", "cause"),
     [
         ("weight", "trainer.sharded_checkpoint=true", "w_out or its optimizer state is not finite"),
-        ("exp_avg_sq", "layout=fsdp", "w_out or its optimizer state is not finite"),
+        ("momentum_buffer", "layout=fsdp", "w_out or its optimizer state is not finite"),
         ("weight", "trainer.max_steps=2", "val_loss is nan"),
     ],
 )
