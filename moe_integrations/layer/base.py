@@ -72,7 +72,9 @@ class ExpertLayer(nn.Module):
     @property
     def bare_experts(self) -> nn.Module:
         """`experts`, without the `adapters`."""
-        return adapters[-1].get_base_layer() if (adapters := self.adapters) else self.experts
+        if isinstance(experts := self.experts, MLP):  # Every call of the layer asks.
+            return experts
+        return adapters[-1].get_base_layer() if (adapters := self.adapters) else experts
 
     @property
     def weight_specs(self) -> dict[str, ShardSpec]:
