@@ -6,6 +6,7 @@ import io
 import multiprocessing
 import os
 import pickle
+import random
 import socket
 import tempfile
 import time
@@ -44,9 +45,11 @@ _context.set_forkserver_preload(
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Below the ports that the system hands out, so no gloo rank takes it before it is used."""
+    while True:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port := random.SystemRandom().randrange(20000, 32000)))
+            return port
 
 
 def here():
